@@ -1,0 +1,80 @@
+"""The aggregates and stratified bootstrap of Agarwal et al. (2021), for report.py.
+
+A statistic takes one array [..., runs] for each game, and gives every game the same weight.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from report_inputs import RANDOM_AND_HUMAN, Method
+from scipy import stats
+
+AGGREGATES = ("Mean", "Median", "IQM", "Optimality gap")
+
+
+class Estimate(NamedTuple):
+    """The bounds are NaN where there is no interval."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def normalised(method: Method, games: list[str]) -> list[np.ndarray]:
+    """Human-normalised for Atari, and out of 1000 for DMControl."""
+    ends = RANDOM_AND_HUMAN if method.kind == "atari" else dict.fromkeys(games, (0, 1000))
+    return [(np.sort(method.scores[g]) - ends[g][0]) / (ends[g][1] - ends[g][0]) for g in games]
+
+
+def interquartile_mean(*games: np.ndarray) -> np.ndarray:
+    """scipy's trim_mean(0.25) of all runs, when every game has the same number of them."""
+    runs = np.concatenate(games, -1)
+    shares = np.concatenate([np.full(x.shape[-1], 1 / x.shape[-1] / len(games)) for x in games])
+    order, cut = runs.argsort(-1), (len(shares) // 4) / len(shares)
+    kept = np.diff(shares[order].cumsum(-1).clip(cut, 1 - cut), prepend=cut)
+    return (np.take_along_axis(runs, order, -1) * kept).sum(-1) / (1 - 2 * cut)
+
+
+def aggregates(*games: np.ndarray) -> np.ndarray:
+    means = [x.mean(-1) for x in games]
+    gap = np.mean([(1 - x).clip(min=0).mean(-1) for x in games], 0)
+    return np.stack([np.mean(means, 0), np.median(means, 0), interquartile_mean(*games), gap])
+
+
+def improvement(*games: np.ndarray) -> np.ndarray:
+    """The chance that a run of X beats one of Y, with ties as halves. X's games come first."""
+    pairs = zip(games[: len(games) // 2], games[len(games) // 2 :], strict=True)
+    signs = [np.sign(x[..., None] - y[..., None, :]).mean((-2, -1)) for x, y in pairs]
+    return (1 + np.mean(signs, 0)) / 2
+
+
+def profile(thresholds: np.ndarray, *games: np.ndarray) -> np.ndarray:
+    """The share of runs above each threshold."""
+    return np.mean([np.greater.outer(x, thresholds).mean(-2).T for x in games], 0)
+
+
+def estimate(statistic: Callable[..., np.ndarray], games: list[np.ndarray]) -> Estimate:
+    """With a 95% interval from resampling each game's runs, if every game has two or more."""
+    value = statistic(*games)
+    if min(map(len, games)) < 2:
+        return Estimate(value, value * np.nan, value * np.nan)
+    interval = stats.bootstrap(
+        games,
+        lambda *resampled, axis: statistic(*resampled),
+        n_resamples=5000,
+        batch=500,
+        vectorized=True,
+        method="percentile",
+        rng=0,
+    ).confidence_interval
+    return Estimate(value, *interval)
+
+
+def summarise(method: Method, games: list[str]) -> Estimate:
+    """The four aggregates. A paper's per-game means do not determine its IQM or its gap."""
+    result = estimate(aggregates, normalised(method, games))
+    if method.table:
+        whole = len(games) == len(method.scores)
+        result.value[2:] = method.printed[2:] if method.printed and whole else np.nan
+    return result
