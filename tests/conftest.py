@@ -1,0 +1,46 @@
+import os
+import signal
+
+import pytest
+import torch
+import toys
+
+import sac_spr_dmc
+
+
+def gl_problem():
+    try:
+        sac_spr_dmc.load_task("cartpole-swingup").physics.free()
+    except SystemExit as error:
+        return str(error)
+
+
+def pytest_collection_modifyitems(items):
+    reasons = {"cuda": None if torch.cuda.is_available() else "needs a CUDA GPU"}
+    if not os.environ.get("REQUIRE_GL") and any(item.get_closest_marker("gl") for item in items):
+        reasons["gl"] = gl_problem()
+    for item in items:
+        for marker, reason in reasons.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    """An empty working folder, a seed, the CPU, and the signal handlers put back afterwards."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def toy_world(monkeypatch, tmp_path):
+    """Toy environments in place of the emulator and MuJoCo, and toy data in ./data."""
+    toys.install(monkeypatch)
+    toys.write_data(tmp_path / "data/Pong", 1, **toys.moving_block(300))

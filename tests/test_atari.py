@@ -1,0 +1,121 @@
+"""The environment, evaluation and video, on the real emulator."""
+
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from short_runs import rainbow, spr
+
+
+def policy(choose, actions):
+    """In place of an agent."""
+    return SimpleNamespace(act=choose, actions=actions, eval=lambda: None, atoms=torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "KungFuMaster",
+        "kung_fu_master",
+        " Kung-Fu Master ",
+        "kungfumaster",
+        "KungFuMasterNoFrameskip-v4",
+        "KungFuMasterDeterministic-v4",
+        "KungFuMaster-v4",
+        "ALE/KungFuMaster-v5",
+    ],
+)
+def test_usual_spellings(text):
+    assert spr.Args(env_id=text).env_id == "KungFuMasterNoFrameskip-v4"
+
+
+def test_every_game_has_its_own_name():
+    games = [id[4:-3] for id in gym.registry if id.startswith("ALE/") and id.endswith("-v5")]
+    assert len(games) > 100 and [spr.game_name(game) for game in games] == games
+    assert spr.game_name("Ms. Pac-Man") == "MsPacman"
+
+
+def test_any_id_gives_four_frames_a_step_and_no_sticky_actions():
+    env = spr.make_env("ALE/Pong-v5")
+    before = env.reset(seed=1)[1]["episode_frame_number"]
+    assert 1 <= before <= 30
+    assert env.step(0)[4]["episode_frame_number"] == before + 4
+    assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0
+
+
+def test_a_game_without_a_no_op_plays():
+    assert spr.Game(spr.make_env("Backgammon"), 1).step(0)[0][0].any()
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_lives_count_down_across_terminals(restart):
+    game, lives, episode = spr.Game(spr.make_env("Breakout"), 1, restart), [], {}
+    while not episode:
+        (*_, done), episode = game.step(1)
+        if done:
+            lives.append(game.lives)
+            assert not game.obs[:3].any() and game.obs[3].any()
+    assert lives == ([5] if restart else [4, 3, 2, 1, 5])
+    assert episode["charts/episodic_length"] == len(game.actions)
+
+
+def test_rewards_are_clipped_and_scores_are_not():
+    game, rewards, episode = spr.Game(spr.make_env("MsPacman"), 1), [], {}
+    while not episode:
+        (_, _, reward, _), episode = game.step(3)
+        rewards.append(reward)
+    assert set(rewards) == {0, 1}
+    assert episode["charts/episodic_return"] >= 10 * sum(rewards)
+
+
+@pytest.mark.parametrize(("script", "name"), [(spr, "Pong"), (rainbow, "MsPacman")])
+def test_evaluation_sees_and_scores_what_training_does(script, name, monkeypatch):
+    monkeypatch.setattr(ale_py, "AtariVectorEnv", partial(ale_py.AtariVectorEnv, noop_max=0))
+    env = script.make_env(name)
+    env.noop_max = 0
+    game, envs = script.Game(env, 1), script.make_eval_envs(name, 1)
+    obs, score = envs.reset(seed=1)[0], 0
+    for action in np.random.default_rng(0).integers(6, size=(120, 1)):
+        assert np.array_equal(obs[0], game.obs)
+        obs, reward, *_ = envs.step(action)
+        score += reward[0]
+        game.step(int(action[0]))
+    assert score == game.score != 0
+
+
+def test_a_policy_that_never_fires_is_cut_off_and_counted(monkeypatch):
+    monkeypatch.setattr(spr, "MAX_FRAMES", 800)
+    batches = []
+    idle = policy(lambda obs: batches.append(len(obs)) or torch.zeros(len(obs)).long(), 4)
+    outcome = spr.evaluate(idle, spr.Args(env_id="Breakout", eval_episodes=3), epsilon=0)
+    assert outcome == {"returns": [0, 0, 0], "capped_episodes": 3}
+    assert batches[0] == 3 and 190 <= len(batches) <= 200
+
+
+def test_each_game_counts_once_however_long_the_others_last(toy_world, monkeypatch):
+    make = spr.make_eval_envs
+
+    def uneven(*given):
+        envs = make(*given)
+        for env, length in zip(envs.envs, [3, 10, 25], strict=True):
+            env.unwrapped.length = length
+        return envs
+
+    monkeypatch.setattr(spr, "make_eval_envs", uneven)
+    perfect = policy(lambda obs: (obs[:, -1, 30, 60] > 100).long(), 2)
+    outcome = spr.evaluate(perfect, spr.Args(eval_episodes=3), epsilon=0)
+    assert outcome == {"returns": [3, 10, 25], "capped_episodes": 0}
+
+
+def test_video():
+    firing = policy(lambda obs: torch.ones(len(obs)).long(), 4)
+    spr.record_video(firing, spr.Args(env_id="Breakout"), Path("video.gif"))
+    with Image.open("video.gif") as video:
+        assert video.size == (160, 210) and video.n_frames > 50
+        assert np.ptp(np.array(video.convert("RGB")), axis=2).any()  # in colour

@@ -1,0 +1,37 @@
+"""Graphed against eager on a real GPU, with noise, augmentation and schedules moving."""
+
+import pytest
+from short_runs import SMALL_VIT, flatten, results, signal_at, train
+
+pytestmark = pytest.mark.cuda
+CASES = [  # a few dozen updates each, and the step at which to stop halfway
+    *(("spr", f"--ssl {ssl} --total-timesteps 60", 42) for ssl in ("byol", "barlow", "vicreg-non")),
+    *(
+        ("rainbow", f"{encoder} --total-timesteps 60", 42)
+        for encoder in ("--encoder der", "--encoder resnet", SMALL_VIT)
+    ),
+    *(
+        ("pretrain", f"--ssl {ssl} {SMALL_VIT} --epochs 5", 12)
+        for ssl in ("tov-vicreg", "dino", "moco")
+    ),
+    ("probe", "--epochs 6", 12),
+    ("probe", "--epochs 6 --no-freeze-encoder", 12),
+    *(("sac", f"--ssl {ssl} --total-timesteps 110", 71) for ssl in ("playvirtual", "vicreg")),
+]
+
+
+@pytest.mark.parametrize("compile", ["--no-compile", "--compile"])
+@pytest.mark.parametrize(("name", "flags", "halfway"), CASES)
+def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_world):
+    flags = f"{flags} {compile}"
+    eager = train(name, f"{flags} --no-cudagraphs", "eager")
+    graphed = train(name, flags, "graphed")
+    with pytest.raises(SystemExit):
+        train(name, flags, "resumed", signal_at(halfway))
+    resumed = train(name, flags, "resumed")
+
+    assert results("graphed")["device"] != "cpu"
+    # Some GPU kernels add in any order. One lost update of 35 would move the weights by about 3%.
+    travelled = (flatten(eager.agent) - eager.initial).norm()
+    for run in graphed, resumed:
+        assert (flatten(run.agent) - flatten(eager.agent)).norm() < 0.01 * travelled

@@ -1,0 +1,229 @@
+"""What a CUDA graph needs of the functions that each main hands to Graphed, checked on a CPU."""
+
+import sys
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from short_runs import SCRIPTS, SMALL_VIT, pretrain, sac, spr, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+CPU = torch.device("cpu")
+CASES = [
+    *(("spr", f"--ssl {ssl}") for ssl in spr.VARIANTS),
+    ("spr", "--jumps 0"),
+    ("spr", "--ssl vicreg --no-stop-gradient --tau 0.5 --bootstrap-through-terminals"),
+    *(("rainbow", f"--encoder {encoder}") for encoder in ("der", "nature", "resnet")),
+    ("rainbow", SMALL_VIT),
+    ("rainbow", "--freeze-encoder"),
+    ("pretrain", f"{SMALL_VIT} --max-frames 12 --batch-size 2"),
+    ("pretrain", f"--ssl dino {SMALL_VIT} --max-frames 6 --batch-size 2"),
+    ("pretrain", "--ssl vicreg"),
+    ("pretrain", "--ssl moco"),
+    ("probe", ""),
+    ("probe", "--no-freeze-encoder"),
+    *(("sac", f"--ssl {ssl}") for ssl in sac.VARIANTS),
+]
+HOST_READS = ("_local_scalar_dense", "nonzero", "lift_fresh")
+
+
+class Checked(Exception):
+    """Ends a run once every graphed function has been checked."""
+
+
+class Trace(TorchDispatchMode):
+    """All that a capture would freeze: operations, shapes, constants and outside storage."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.inside, self.alive = [], set(), []
+
+    def describe(self, x):
+        if not isinstance(x, torch.Tensor):
+            return None if isinstance(x, torch.ScriptObject) else x
+        address = x.untyped_storage().data_ptr()
+        return x.shape, x.dtype, x.storage_offset(), None if address in self.inside else address
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        inputs = tree_leaves((args, kwargs))
+        self.calls.append((str(func), [self.describe(x) for x in inputs]))
+        outputs = func(*args, **(kwargs or {}))
+        old, new = (
+            {x.untyped_storage().data_ptr() for x in leaves if isinstance(x, torch.Tensor)}
+            for leaves in (inputs, tree_leaves(outputs))
+        )
+        self.inside |= new - old
+        # Holding the inputs keeps a rebound tensor's address from being used again.
+        self.alive += [x.untyped_storage() for x in inputs if isinstance(x, torch.Tensor)]
+        return outputs
+
+
+def with_contract(function):
+    """Wraps a function: from its second call on, every call must leave the same trace."""
+    traces = []
+
+    def checked(*inputs):
+        checked.calls += 1
+        if checked.calls == 1:  # optimisers make their state
+            return function(*inputs)
+        with Trace() as trace:
+            outputs = function(*inputs)
+        traces.append(trace)
+        for name, _ in trace.calls:
+            assert not any(word in name for word in HOST_READS), name
+        for now, before in zip(trace.calls, traces[0].calls, strict=True):
+            assert now == before
+        assert not any(x.requires_grad for x in tree_leaves(outputs) if x is not None)
+        del traces[1:]
+        return outputs
+
+    checked.calls = 0
+    return checked
+
+
+def run_until_checked(monkeypatch, name, flags, wrap, calls):
+    """Runs main with each graphed function wrapped, until all have had `calls` calls."""
+    script, made = SCRIPTS[name], []
+
+    class Watched(script.Graphed):
+        def __init__(self, function, device, enabled):
+            super().__init__(wrap(function), device, enabled)
+            made.append(self)
+
+        def __call__(self, *values):
+            outputs = super().__call__(*values)
+            if all(graphed.calls >= calls for graphed in made):
+                raise Checked
+            return outputs
+
+    monkeypatch.setattr(script, "Graphed", Watched)
+    with pytest.raises(Checked):
+        train(name, flags)
+
+
+@pytest.mark.parametrize(("name", "flags"), CASES)
+def test_every_call_would_replay_the_same_graph(name, flags, toy_world, monkeypatch):
+    """Beta, rates, momenta, the write position and DINO's frozen layer all move between calls."""
+    run_until_checked(monkeypatch, name, flags, with_contract, calls=3)
+
+
+@pytest.mark.parametrize("fault", ["python float", "rebound tensor", "host read", "constant"])
+def test_the_contract_catches(fault):
+    state = {"x": torch.ones(3), "beta": 0.4}
+
+    def update():
+        if fault == "python float":
+            state["beta"] += 0.1
+        if fault == "rebound tensor":
+            state["x"] = state["x"] + 1
+        if fault == "host read":
+            state["x"].sum().item()
+        if fault == "constant":
+            torch.tensor([1.0])
+        return state["x"] * state["beta"]
+
+    checked = with_contract(update)
+    with pytest.raises(AssertionError):
+        for _ in range(3):
+            checked()
+
+
+@pytest.mark.parametrize(("name", "flags"), CASES)
+def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
+    """On the meta device, a tensor on the CPU or a read of any value is an error."""
+    script = SCRIPTS[name]
+    monkeypatch.setattr(script, "set_up", lambda _: torch.device("meta"))
+    if hasattr(script, "adam"):  # the fused kernel has no meta version
+        monkeypatch.setattr(script, "adam", partial(torch.optim.Adam, capturable=True))
+        module = sys.modules[torch.optim.Adam.__module__]
+        monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["meta"])
+    if script is pretrain:
+        dataset = pretrain.Dataset
+        monkeypatch.setattr(pretrain, "Dataset", lambda args, _: dataset(args, CPU))
+
+    def wrap(function):
+        def on_meta(*inputs):
+            assert all(x.is_meta for x in inputs)
+            outputs = function(*inputs)
+            return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device=CPU), outputs)
+
+        return on_meta
+
+    run_until_checked(monkeypatch, name, flags, wrap, calls=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("spr", "--ssl barlow-non"),
+        ("rainbow", ""),
+        ("pretrain", ""),
+        ("probe", ""),
+        ("sac", "--ssl playvirtual"),
+    ],
+)
+def test_compile_sees_whole_losses_and_compiles_once(name, flags, toy_world, monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    compiled = train(name, f"{flags} --compile", "compiled").agent.state_dict()
+    assert len(graphs) == (3 if name == "sac" else 1)
+    torch.testing.assert_close(compiled, train(name, flags).agent.state_dict())
+
+
+class FakeGPU:
+    """torch.cuda's streams and graphs as recorders. Like a capture, its own executes nothing."""
+
+    def __init__(self, monkeypatch):
+        self.log, self.captured, self.capturing = [], [], False
+        main = mock.Mock(wait_stream=lambda _: self.log.append("main waits"))
+        self.side = mock.Mock(wait_stream=lambda _: self.log.append("side waits"))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda: main)
+        monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: self)
+        monkeypatch.setattr(torch.cuda, "graph", self.capture)
+
+    @contextmanager
+    def capture(self, graph, stream):
+        self.log.append("capture")
+        self.capturing = True
+        yield
+        self.capturing = False
+
+    def launch(self, kernel):
+        self.captured.append(kernel) if self.capturing else kernel()
+
+    def replay(self):
+        for kernel in self.captured:
+            kernel()
+
+    def graphed(self, function):
+        graphed = spr.Graphed(function, CPU, enabled=True)
+        graphed.stream = self.side
+        return graphed
+
+
+@pytest.mark.parametrize("calls", [1, 3, 4, 9])
+def test_n_calls_make_n_updates_each_with_its_own_input(calls, monkeypatch):
+    gpu = FakeGPU(monkeypatch)
+    update = gpu.graphed(lambda x: gpu.launch(lambda: gpu.log.append(int(x))))
+    for i in range(calls):
+        update(i)
+    warm_up = [event for i in range(min(calls, 3)) for event in ("side waits", i, "main waits")]
+    assert gpu.log == warm_up + ["capture"] * (calls > 3) + list(range(3, calls))
+
+
+def test_a_failed_capture_names_the_way_out(monkeypatch):
+    gpu = FakeGPU(monkeypatch)
+    update = gpu.graphed(mock.Mock(side_effect=[1, 2, 3, RuntimeError("not permitted")]))
+    assert [update(), update(), update()] == [1, 2, 3]
+    with pytest.raises(RuntimeError, match="--no-cudagraphs"):
+        update()

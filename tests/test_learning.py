@@ -1,0 +1,72 @@
+"""Each script learns a toy task through its real main."""
+
+import numpy as np
+import pytest
+import torch
+from short_runs import SMALL_VIT, curve, flatten, results, sac, spr, train
+
+pytestmark = pytest.mark.usefixtures("toy_world")
+BANDIT = "--gamma 0 --learning-rate 1e-3 --buffer-size 1000 --eval-episodes 5"
+
+
+def record_updates(script, monkeypatch):
+    losses, update = [], script.Agent.update
+    monkeypatch.setattr(script.Agent, "update", lambda *x: losses.append(update(*x)) or losses[-1])
+    return lambda tag: np.array([float(each[tag]) for each in losses])
+
+
+@pytest.mark.parametrize("ssl", ["byol", "barlow", "vicreg"])
+def test_spr(ssl, monkeypatch):
+    history = record_updates(spr, monkeypatch)
+    flags = "--total-timesteps 250 --learning-starts 99 --batch-size 16 --jumps 1 --n-step 1"
+    run = train("spr", f"--ssl {ssl} {BANDIT} {flags}")
+    assert np.mean(results()["returns"]) >= 18  # of 20; blind play gets 0
+    # No more can be asked of VICReg: 16 samples cannot decorrelate 512 features below about 42.
+    assert history("losses/ssl")[-20:].mean() < history("losses/ssl")[0]
+    assert run.agent.transition.bn.bias.any()  # it starts at 0, and only the SSL loss reaches it
+
+
+def test_rainbow():
+    train("rainbow", f"{BANDIT} --total-timesteps 400 --batch-size 16 --n-step 1")
+    assert np.mean(results()["returns"]) >= 18
+
+
+def test_sac(monkeypatch):
+    history = record_updates(sac, monkeypatch)
+    flags = "--total-timesteps 600 --learning-starts 100 --action-repeat 1 --batch-size 32"
+    train("sac", f"{BANDIT} {flags} --filters 8 --hidden-width 64 --eval-every 1000")
+    assert np.mean(results()["returns"]) >= 16  # of 20; blind play gets 0
+    assert history("losses/prediction")[-20:].mean() < 0.5 * history("losses/prediction")[0]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--ssl tov-vicreg --batch-size 32 --epochs 5",
+        "--ssl vicreg --batch-size 32 --epochs 5",
+        "--ssl moco --batch-size 32 --epochs 3 --learning-rate 20",
+        f"--ssl dino {SMALL_VIT} --batch-size 8 --max-frames 66 --epochs 3 --learning-rate 0.005",
+    ],
+)
+def test_pretraining_lowers_its_loss_without_collapsing(flags):
+    run = train("pretrain", f"--max-frames 300 {flags}")
+    (_, first), *_, (_, last) = curve("losses/total")
+    assert last < first
+    spread = curve("diagnostics/representation_std")
+    assert spread[-1][1] > 0.3 * spread[0][1]
+    assert results()["metrics"]["diagnostics/representation_srank"] >= 5
+    saved = torch.load("run/encoder.pt", weights_only=True)["weights"]
+    torch.testing.assert_close(saved, run.agent.method.backbone.state_dict())
+    size = len(flatten(run.agent.method.backbone))
+    assert not torch.equal(flatten(run.agent)[:size], run.initial[:size])
+
+
+@pytest.mark.parametrize(
+    "flags", ["--learning-rate 0.1", "--learning-rate 0.02 --no-freeze-encoder"]
+)
+def test_probe(flags):
+    run = train("probe", f"--train-size 200 --test-size 50 --batch-size 20 --epochs 20 {flags}")
+    assert results()["f1"] > 0.95
+    assert results()["f1_majority"] < 0.5 and results()["f1_random"] < 0.4
+    size = len(flatten(run.agent.encoder))
+    assert torch.equal(flatten(run.agent.encoder), run.initial[:size]) == ("no-freeze" not in flags)

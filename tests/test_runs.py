@@ -1,0 +1,210 @@
+"""The run folder: what it holds, resuming, and what is refused."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+from short_runs import (
+    ROOT,
+    SCRIPTS,
+    SMALL_VIT,
+    curve,
+    events,
+    flatten,
+    parse,
+    results,
+    signal_at,
+    train,
+)
+
+pytestmark = pytest.mark.usefixtures("toy_world")
+HALFWAY = {"spr": 31, "rainbow": 31, "pretrain": 3, "probe": 7, "sac": 47}
+every_script = pytest.mark.parametrize("name", SCRIPTS)
+
+
+def contents(folder="run"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def interrupt(name, flags="", number=signal.SIGTERM):
+    with pytest.raises(SystemExit) as stopped:
+        train(name, flags, each_step=signal_at(HALFWAY[name], number))
+    assert stopped.value.code == 128 + number
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        *((name, "") for name in SCRIPTS),
+        ("spr", "--ssl barlow --tau 0.5"),
+        ("pretrain", f"--ssl dino {SMALL_VIT} --max-frames 6 --batch-size 2"),
+        ("probe", "--no-freeze-encoder"),
+        ("sac", "--ssl playvirtual --action-repeat 3 --learning-starts 5"),
+    ],
+)
+def test_a_resumed_run_is_the_unbroken_run_bit_for_bit(name, flags, capsys):
+    whole = train(name, flags, "whole")
+    interrupt(name, flags)
+    assert "To go on" in capsys.readouterr().err
+    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == 1
+    resumed = train(name, f"{flags} --checkpoint-every 9999 --no-cudagraphs")
+
+    assert resumed.steps == whole.steps - HALFWAY[name]
+    assert not torch.equal(flatten(whole.agent), whole.initial)
+    torch.testing.assert_close(resumed.agent.state_dict(), whole.agent.state_dict(), rtol=0, atol=0)
+    for key in results().keys() - {"args", "seconds"}:
+        assert results()[key] == results("whole")[key]
+    for tag in set(events("whole").Tags()["scalars"]) - {"charts/SPS"}:
+        assert curve(tag) == curve(tag, "whole"), tag
+
+
+@every_script
+def test_a_finished_run(name, capsys):
+    train(name)
+    first, weights = results(), "encoder.pt" if name == "pretrain" else "model.pt"
+    assert {n for n in contents() if not n.startswith("events")} == {weights, "results.json"}
+    assert first["format"] == torch.load(f"run/{weights}", weights_only=True)["format"] == 1
+    assert (first["script"], first["device"]) == (SCRIPTS[name].__name__, "cpu")
+    assert {"exp_name", "env_id", "seed", "args", "versions", "seconds"} < first.keys()
+    assert capsys.readouterr().out.endswith("Run folder: run\n")
+
+    page = (ROOT / "docs" / f"{first['script']}.md").read_text()
+    tags = events().Tags()
+    assert "hyperparameters/text_summary" in tags["tensors"]
+    for tag in tags["scalars"] + tags["images"]:
+        assert f"`{tag}`" in page
+
+    saved = contents()[weights]
+    assert train(name).steps == 0
+    assert contents()[weights] == saved
+    assert results() | {"seconds": 0} == first | {"seconds": 0}
+
+
+def test_a_finished_run_can_be_evaluated_at_more_length():
+    train("rainbow")
+    assert train("rainbow", "--eval-episodes 5").steps == 0
+    assert len(results()["returns"]) == 5
+
+
+def test_the_default_folder_and_the_command_that_goes_on(capsys, monkeypatch):
+    script = SCRIPTS["probe"]
+    monkeypatch.setattr(script.Run, "speed", lambda _: signal.raise_signal(signal.SIGINT) or {})
+    with pytest.raises(SystemExit):
+        script.main(parse("probe", "--seed 3 --exp-name '../a b|c'"))
+    (folder,) = Path("runs").iterdir()
+    assert re.fullmatch(r"PongNoFrameskip-v4__\.\.-a b\|c__3__\d+", folder.name)
+    assert capsys.readouterr().err.endswith(f" --run-dir '{folder}'\n")
+    table = events(folder).Tensors("hyperparameters/text_summary")[0].tensor_proto.string_val[0]
+    assert rb"|exp_name|../a b\|c|" in table
+
+
+@every_script
+def test_other_settings_are_refused_by_name(name):
+    interrupt(name, number=signal.SIGINT)
+    before = contents()
+    with pytest.raises(SystemExit, match=r"--seed was 1, --learning-rate was"):
+        train(name, "--seed 2 --learning-rate 0.123")
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:5000]), "checkpoint.pt is damaged"),
+        (lambda path: path.write_text(""), "checkpoint.pt is damaged"),
+        (lambda path: torch.save(torch.nn.Linear(1, 1), path), "checkpoint.pt is damaged"),
+        (lambda path: torch.save({"w": torch.ones(1)}, path), "not a run of linear_probe.py"),
+        (lambda path: torch.save({"format": 2}, path), "needs a newer"),
+        (lambda path: path.rename("run/results.json"), "not a run of linear_probe.py"),
+    ],
+)
+def test_damaged_and_foreign_files_are_left_alone(damage, message):
+    interrupt("probe")
+    damage(Path("run/checkpoint.pt"))
+    before = contents()
+    with pytest.raises(SystemExit, match=message):
+        train("probe")
+    assert contents() == before
+
+
+def test_a_file_in_place_of_the_folder():
+    Path("run").write_text("notes")
+    with pytest.raises(SystemExit, match="cannot write to run"):
+        train("probe")
+
+
+@pytest.mark.parametrize("name", ["pretrain", "probe"])
+def test_changed_data_is_noticed(name):
+    interrupt(name)
+    toys.write_data(Path("data/Pong"), 1, **{k: v[::-1] for k, v in toys.moving_block(300).items()})
+    with pytest.raises(SystemExit, match="has changed"):
+        train(name)
+
+
+def test_a_changed_emulator_is_noticed(monkeypatch):
+    interrupt("rainbow")
+    monkeypatch.setattr(toys.SideGame, "length", 7)
+    with pytest.raises(SystemExit, match="other frames"):
+        train("rainbow")
+
+
+@every_script
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(name):
+    def poison(run, agent):
+        if run.step == HALFWAY[name] + 1:
+            next(p for p in agent.parameters() if p.requires_grad).data.fill_(float("nan"))
+            list(agent.parameters())[-1].data.fill_(float("nan"))
+
+    with pytest.raises(SystemExit, match="is nan at step"):
+        train(name, f"--checkpoint-every {HALFWAY[name]}", each_step=poison)
+    saved = torch.load("run/checkpoint.pt", weights_only=True)
+    assert saved["step"] == HALFWAY[name]
+    assert all(x.isfinite().all() for x in saved["agent"].values())
+    assert not Path("run/results.json").exists()
+
+
+def test_a_failed_write_keeps_the_old_file():
+    Path("file").write_bytes(b"old")
+    with pytest.raises(OSError, match="disk full"), SCRIPTS["spr"].atomic(Path("file")) as file:
+        file.write(b"new")
+        raise OSError("disk full")
+    assert Path("file").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        *((name, "--learning-rate nan", "--learning-rate must be") for name in SCRIPTS),
+        *((name, "--batch-size 0", "--batch-size must be") for name in SCRIPTS),
+        ("spr", "--env-id Pnog", "nearest is Pong"),
+        ("spr", "--gamma 1.5", "--gamma must be in [0, 1]"),
+        ("spr", "--seed -1", "--seed must be"),
+        ("spr", "--ssl-weight inf", "--ssl-weight must be"),
+        ("spr", "--total-timesteps 25", "must exceed --learning-starts"),
+        ("spr", "--buffer-size 13", "at least 14"),
+        ("spr", "--buffer-size 2000000000 --total-timesteps 2000000000", "lower --buffer-size"),
+        ("rainbow", "--patch-size 8", "needs --encoder vit"),
+        ("rainbow", "--collect-steps 5", "needs --save-replay"),
+        ("rainbow", "--pretrained nowhere.pt", "nowhere.pt is not a file"),
+        ("pretrain", "--ssl dino", "need --encoder vit"),
+        ("pretrain", "--data nowhere", "nowhere holds no"),
+        ("pretrain", "--games Alien", "data/Alien/observation_0.gz"),
+        ("pretrain", "--checkpoints 2", "are [1]"),
+        ("pretrain", "--max-frames 10", "less than a batch"),
+        ("pretrain", "--data None --max-frames 2000000000", "lower --max-frames"),
+        ("pretrain", "--encoder resnet --batch-size 500000", "lower --batch-size"),
+        ("probe", "--train-size 2", "at least --batch-size"),
+        ("sac", "--total-timesteps 30", "must exceed 2 x --learning-starts"),
+        ("sac", "--image-size 14", "at least 15"),
+        ("sac", "--jumps 16", "--jumps must fit"),
+    ],
+)
+def test_bad_input(name, flags, message, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        train(name, flags)
+    said = " ".join(f"{stopped.value.code} {capsys.readouterr().err}".replace("│", "").split())
+    assert stopped.value.code and message in said
+    assert not list(Path().glob("run/*.pt"))

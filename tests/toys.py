@@ -1,0 +1,107 @@
+"""Small stand-ins for Atari, DMControl and DQN Replay data."""
+
+import gzip
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+
+import rainbow_vit_atari
+import sac_spr_dmc
+import spr_ssl_atari
+
+
+class SideGame(gym.Env):
+    """A block shows on the left or right; naming its side scores 1, and the other side -1."""
+
+    observation_space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+    length = 20
+
+    def show(self):
+        self.side = self.np_random.integers(2)
+        frame = np.full((84, 84), 30, np.uint8)
+        frame[20:60, 8 + 40 * self.side :][:, :28] = 220
+        return frame
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.show(), {"lives": 2}
+
+    def step(self, action):
+        reward = 1.0 if action == self.side else -1.0
+        self.time += 1
+        return self.show(), reward, self.time == self.length, False, {"lives": 2 - self.time // 12}
+
+
+class ColourTask:
+    """The screen is red or green; the reward is 1 for the action 3 on red and 1 on green."""
+
+    def __init__(self, length=20):
+        self.length, self.control_steps = length, 0
+        self.task = SimpleNamespace(random=np.random.RandomState())
+        self.physics = SimpleNamespace(render=self.render, free=lambda: None)
+
+    def action_spec(self):
+        return SimpleNamespace(shape=(1,), minimum=np.array([1.0]), maximum=np.array([3.0]))
+
+    def render(self, height, width, camera_id):
+        frame = np.zeros((height, width, 3), np.uint8)
+        frame[..., self.green], frame[..., 2] = 255, self.time % 256
+        return frame
+
+    def reset(self):
+        self.time, self.green = 0, self.task.random.randint(2)
+
+    def step(self, action):
+        reward = 1 - abs(action[0] - (1 if self.green else 3))
+        self.time, self.green = self.time + 1, self.task.random.randint(2)
+        self.control_steps += 1
+        return SimpleNamespace(reward=reward, last=lambda: self.time == self.length)
+
+
+def install(monkeypatch):
+    for script in spr_ssl_atari, rainbow_vit_atari:
+
+        def eval_envs(_, count, stack=script.STACK):
+            def make():
+                return gym.wrappers.FrameStackObservation(SideGame(), stack, padding_type="zero")
+
+            return gym.vector.SyncVectorEnv([make] * count)
+
+        monkeypatch.setattr(script, "make_env", lambda *_, **__: SideGame())
+        monkeypatch.setattr(script, "make_eval_envs", eval_envs)
+    monkeypatch.setattr(sac_spr_dmc, "task_name", str)
+    monkeypatch.setattr(sac_spr_dmc, "load_task", lambda _: ColourTask())
+    monkeypatch.setattr(sac_spr_dmc, "version", lambda _: "toy")
+
+
+def moving_block(rows):
+    """A block of changing size and brightness falls on one side; the action names that side."""
+    rng = np.random.default_rng(0)
+    frames, sides = np.full((rows, 84, 84), 30, np.uint8), rng.integers(2, size=rows)
+    for t, side in enumerate(sides):
+        frames[t, 3 * t % 50 :, 8 + 40 * side :][: rng.integers(20, 34), :28] = rng.integers(
+            150, 256
+        )
+    return {"observation": frames, "action": sides.astype(np.int32)}
+
+
+def scenes(rows):
+    """Stretches of dark, bright and striped frames: content that survives any crop or flip."""
+    stripes = np.tile(np.arange(84) // 7 % 2 * 100, (84, 1))
+    kinds = np.stack([0 * stripes + 5, 0 * stripes + 105, stripes, stripes.T])
+    noise = np.random.default_rng(0).integers(1, 20, (rows, 84, 84))
+    return {"observation": (kinds[np.arange(rows) // 25 % 4] + noise).astype(np.uint8)}
+
+
+def write_array(path, array):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with gzip.open(path, "wb", compresslevel=1) as file:
+        np.save(file, array)
+
+
+def write_data(folder, checkpoint, **fields):
+    for field, array in fields.items():
+        write_array(folder / f"{field}_{checkpoint}.gz", array)
