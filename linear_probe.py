@@ -36,6 +36,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, BinaryIO, Literal
 
 import ale_py
@@ -60,6 +61,8 @@ class Args:
     """a folder of games in the DQN Replay format"""
     env_id: str = "MsPacmanNoFrameskip-v4"
     """the game, in any usual spelling"""
+    checkpoint: int | None = None
+    """which of the game's data files to read (default: the last)"""
     pretrained: Path | None = None
     """an encoder.pt, or a state dict that the authors' code saved (default: random weights)"""
     encoder: Literal["vit", "resnet", "nature", "der"] | None = None
@@ -99,7 +102,7 @@ class Args:
     """SGD's step size"""
 
     def __post_init__(self) -> None:
-        check_flags(self, "seed", fractions="")
+        check_flags(self, "seed|checkpoint", fractions="")
         self.env_id = f"{game_name(self.env_id)}NoFrameskip-v4"
         name = pretrained_label(self) + "-unfrozen" * (not self.freeze_encoder)
         self.exp_name = self.exp_name or f"probe-{name}" + "-oldest" * (self.label == "oldest")
@@ -159,7 +162,7 @@ def unpack(path: Path) -> Iterator[gzip.GzipFile]:
     try:
         with gzip.open(path) as file:
             yield file
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, TypeError, SyntaxError, TokenError, zlib.error) as error:
         sys.exit(f"error: cannot read {path}; replace it ({error})")
 
 
@@ -192,7 +195,7 @@ def valid_rows(observations: Path) -> int:
     rows -= rows == 1_000_000
     if beside(observations, "add_count").exists():
         with unpack(beside(observations, "add_count")) as file:
-            rows = min(rows, np.lib.format.read_array(file).item())
+            rows = int(np.clip(np.lib.format.read_array(file).item(), 0, rows))
     return rows
 
 
@@ -235,17 +238,21 @@ class Dataset:
 
         if not (files := list_data(args.data).get(game, {})):
             ask_for_data(f"there is no {args.data / game / 'observation_<N>.gz'}", args.data)
-        self.path = files[max(files)]
+        if args.checkpoint not in (None, *files):
+            sys.exit(f"error: --checkpoint must be one of {sorted(files)}")
+        self.path = files[max(files) if args.checkpoint is None else args.checkpoint]
         labels = read_column(self.path, "action")
         rows = min(valid_rows(self.path), needed + needed // 4 + 100)  # some will be padding
-        cache = 4 * FEATURES[str(args.encoder)] * args.freeze_encoder
-        require_memory(rows * 84 * 84 + min(needed, rows) * cache, device, "--train-size")
+        work = 4 * FEATURES[str(args.encoder)] * min(needed, rows)  # the cached features
+        if not args.freeze_encoder:  # roughly, the activations
+            work = args.batch_size * (20_000_000 if args.encoder in ("vit", "resnet") else 200_000)
+        require_memory(rows * 84 * 84 + work, device, "--train-size or --batch-size")
         self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
         starts = read_frames(self.path, self.frames, STACK)
         if len(starts) < needed:
             ask_for_data(
                 f"{self.path} gives {len(starts):,} observations, and --train-size, a gap and"
-                f" --test-size need {needed:,}",
+                f" --test-size need {needed:,}; lower them or change --checkpoint",
                 Path(f"{args.data.absolute()}-more"),
             )
 
@@ -395,6 +402,8 @@ def read_encoder(path: Path) -> tuple[dict[str, Tensor], str, int | None, str]:
             expected = make_encoder(name, patch_size)[0].state_dict()
         misfits[name] = shapes.items() ^ {key: x.shape for key, x in expected.items()}.items()
         if not misfits[name]:
+            if not all(x.isfinite().all() for x in weights.values()):
+                raise ValueError(f"{path} holds weights that are not finite")
             return weights, name, patch_size, saved.get("method", path.stem)
     name = "vit" if patch_size else min(misfits, key=lambda name: len(misfits[name]))
     key = min(str(key) for key, _ in misfits[name])
@@ -474,7 +483,7 @@ SCRIPT = Path(__file__).stem
 FORMAT = 1  # of every file written
 # Flags that do not change what is learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
-    r"exp_name|run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
     r"|capture_video|dormant_threshold|save_replay|collect_steps"
 )
 
@@ -487,7 +496,7 @@ def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
     """Numbers must be finite and positive, apart from the flags that the two patterns match."""
     for name, value in asdict(args).items():
         if isinstance(value, Path):
-            setattr(args, name, value.expanduser())
+            setattr(args, name, Path(os.path.expanduser(value)))
         elif isinstance(value, int | float) and not isinstance(value, bool):
             zero = re.fullmatch(may_be_zero, name)
             most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
@@ -561,12 +570,17 @@ class Graphed:
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -581,22 +595,34 @@ def load(path: Path) -> dict[str, Any]:
     return saved
 
 
+def new_folder(name: str) -> Path:
+    """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    while True:
+        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            return folder
+        time.sleep(0.2)
+
+
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
     def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        default = re.sub(r"[/\\]", "-", f"{name}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.args, self.name, self.folder = args, name, args.run_dir or Path("runs", default)
+        self.args, self.name = args, name
         self.flags = json.loads(json.dumps(asdict(args), default=str))
-        self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-        self.finished = self.weights.exists()
-        self.saved = self.read(self.weights if self.finished else self.checkpoint)
-        self.step: int = self.saved.get("step", 0)
-        self.began = time.time() - self.saved.get("seconds", 0)
         try:
-            self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1, flush_secs=10)
+            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
+            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
+            self.finished = self.weights.exists()
+            self.saved = self.read(self.weights if self.finished else self.checkpoint)
+            self.step: int = self.saved.get("step", 0)
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
         except OSError as error:
-            sys.exit(f"error: cannot write to {self.folder} ({error.strerror}); change --run-dir")
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.began = time.time() - self.saved.get("seconds", 0)
         cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
         rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
         self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
@@ -608,7 +634,7 @@ class Run:
 
     def read(self, path: Path) -> dict[str, Any]:
         """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not os.path.exists(self.folder / "results.json"):
+        if not path.exists() and not (self.folder / "results.json").exists():
             return {}
         saved = load(path) if path.exists() else {}
         if saved.get("script") != SCRIPT:
@@ -633,8 +659,9 @@ class Run:
 
     def save(self, path: Path, **contents: Any) -> None:
         header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
+        header |= {"device": self.device_name, "seconds": time.time() - self.began}
         with atomic(path) as file:
-            torch.save({**header, "seconds": time.time() - self.began, **contents}, file)
+            torch.save(header | contents, file)
 
     def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
         """The steps still to take. Between some, it saves the agent and what `state` returns."""
@@ -700,12 +727,13 @@ class Run:
             "seed": self.args.seed,
             "args": self.flags,
             "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.device_name,
+            "device": self.saved["device"] if self.finished else self.device_name,
             "seconds": round(time.time() - self.began, 1),
         }
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
-        self.checkpoint.unlink(missing_ok=True)
+        for path in self.checkpoint, *self.folder.glob(".*.partial"):
+            path.unlink(missing_ok=True)
         self.writer.close()
         for number, handler in self.handlers.items():
             signal.signal(number, handler)

@@ -33,7 +33,7 @@ import time
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
@@ -66,7 +66,7 @@ class Args:
     patch_size: int | None = None
     """the ViT's patch size (Table 1; default: that of --pretrained, or else 8)"""
     pretrained: Path | None = None
-    """start from this encoder.pt, or from a state dict that the authors' code saved"""
+    """start from this encoder.pt, or the authors' state dict; resuming needs it in place"""
     freeze_encoder: bool = False
     """train only the head"""
     env_id: str = "MsPacmanNoFrameskip-v4"
@@ -92,7 +92,7 @@ class Args:
     capture_video: bool = False
     """save a game of the final policy as video.gif"""
     save_replay: Path | None = None
-    """write data to this folder: the run's steps as checkpoint 0, then --collect-steps as 1"""
+    """write data to PATH/<Game>/: the run's steps as *_0.gz, and --collect-steps as *_1.gz"""
     collect_steps: int | None = None
     """steps of the final policy to save (default: 130,000, which is enough for the probe)"""
 
@@ -423,6 +423,8 @@ def read_encoder(path: Path) -> tuple[dict[str, Tensor], str, int | None, str]:
             expected = make_encoder(name, patch_size)[0].state_dict()
         misfits[name] = shapes.items() ^ {key: x.shape for key, x in expected.items()}.items()
         if not misfits[name]:
+            if not all(x.isfinite().all() for x in weights.values()):
+                raise ValueError(f"{path} holds weights that are not finite")
             return weights, name, patch_size, saved.get("method", path.stem)
     name = "vit" if patch_size else min(misfits, key=lambda name: len(misfits[name]))
     key = min(str(key) for key, _ in misfits[name])
@@ -590,7 +592,7 @@ SCRIPT = Path(__file__).stem
 FORMAT = 1  # of every file written
 # Flags that do not change what is learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
-    r"exp_name|run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
     r"|capture_video|dormant_threshold|save_replay|collect_steps"
 )
 
@@ -603,7 +605,7 @@ def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
     """Numbers must be finite and positive, apart from the flags that the two patterns match."""
     for name, value in asdict(args).items():
         if isinstance(value, Path):
-            setattr(args, name, value.expanduser())
+            setattr(args, name, Path(os.path.expanduser(value)))
         elif isinstance(value, int | float) and not isinstance(value, bool):
             zero = re.fullmatch(may_be_zero, name)
             most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
@@ -682,12 +684,17 @@ class Graphed:
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -702,22 +709,34 @@ def load(path: Path) -> dict[str, Any]:
     return saved
 
 
+def new_folder(name: str) -> Path:
+    """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    while True:
+        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            return folder
+        time.sleep(0.2)
+
+
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
     def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        default = re.sub(r"[/\\]", "-", f"{name}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.args, self.name, self.folder = args, name, args.run_dir or Path("runs", default)
+        self.args, self.name = args, name
         self.flags = json.loads(json.dumps(asdict(args), default=str))
-        self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-        self.finished = self.weights.exists()
-        self.saved = self.read(self.weights if self.finished else self.checkpoint)
-        self.step: int = self.saved.get("step", 0)
-        self.began = time.time() - self.saved.get("seconds", 0)
         try:
-            self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1, flush_secs=10)
+            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
+            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
+            self.finished = self.weights.exists()
+            self.saved = self.read(self.weights if self.finished else self.checkpoint)
+            self.step: int = self.saved.get("step", 0)
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
         except OSError as error:
-            sys.exit(f"error: cannot write to {self.folder} ({error.strerror}); change --run-dir")
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.began = time.time() - self.saved.get("seconds", 0)
         cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
         rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
         self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
@@ -729,7 +748,7 @@ class Run:
 
     def read(self, path: Path) -> dict[str, Any]:
         """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not os.path.exists(self.folder / "results.json"):
+        if not path.exists() and not (self.folder / "results.json").exists():
             return {}
         saved = load(path) if path.exists() else {}
         if saved.get("script") != SCRIPT:
@@ -754,8 +773,9 @@ class Run:
 
     def save(self, path: Path, **contents: Any) -> None:
         header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
+        header |= {"device": self.device_name, "seconds": time.time() - self.began}
         with atomic(path) as file:
-            torch.save({**header, "seconds": time.time() - self.began, **contents}, file)
+            torch.save(header | contents, file)
 
     def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
         """The steps still to take. Between some, it saves the agent and what `state` returns."""
@@ -821,12 +841,13 @@ class Run:
             "seed": self.args.seed,
             "args": self.flags,
             "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.device_name,
+            "device": self.saved["device"] if self.finished else self.device_name,
             "seconds": round(time.time() - self.began, 1),
         }
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
-        self.checkpoint.unlink(missing_ok=True)
+        for path in self.checkpoint, *self.folder.glob(".*.partial"):
+            path.unlink(missing_ok=True)
         self.writer.close()
         for number, handler in self.handlers.items():
             signal.signal(number, handler)
@@ -850,21 +871,37 @@ def existing_data(folder: Path, checkpoint: int) -> list[Path]:
 
 def save_data(folder: Path, checkpoint: int, steps: Iterable[tuple[tuple, dict]]) -> None:
     """Writes what Game.step returned, with three zero rows before each game."""
+    if existing := existing_data(folder, checkpoint):
+        print(f"{existing[0]} exists and is kept; for new data, change --save-replay")
+        return
     rows, frames, new_game = [], bytearray(), True
-    for (frame, action, reward, _), episode in () if existing_data(folder, checkpoint) else steps:
+    for (frame, action, reward, _), episode in steps:
         padding, new_game = 3 * new_game, bool(episode)
         frames += bytes(padding * frame.size) + frame.tobytes()
         rows += [(0, 0.0, False)] * padding + [(action, reward, new_game)]
-    if existing := existing_data(folder, checkpoint):  # again: another run may have been faster
-        print(f"{existing[0]} exists and is kept; for new data, change --save-replay")
-        return
     columns = [np.frombuffer(frames, np.uint8).reshape(-1, 84, 84), *zip(*rows, strict=True)]
     with ExitStack() as stack:  # all four are written before any appears, the observations last
         for (field, dtype), column in zip(FIELDS.items(), columns, strict=True):
             file = stack.enter_context(atomic(folder / f"{field}_{checkpoint}.gz"))
             with gzip.GzipFile("", "wb", compresslevel=4, fileobj=file, mtime=0) as packed:
                 np.save(packed, np.asarray(column, dtype))
+        if existing := existing_data(folder, checkpoint):
+            sys.exit(f"error: another run has written {existing[0]}; change --save-replay")
     print(f"Saved {len(rows):,} rows as checkpoint {checkpoint} in {folder}")
+
+
+def data_folder(args: Args, root: Path) -> Path:
+    """Where the data will go, checked before any training."""
+    folder, rows = root / game_name(args.env_id), max(args.total_timesteps, args.collect_steps or 0)
+    require_memory(rows * 84 * 84, torch.device("cpu"), "--collect-steps or --total-timesteps")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"error: cannot write to {folder} ({error.strerror}); change --save-replay")
+    trained = args.run_dir and os.path.exists(args.run_dir / "model.pt")
+    if not trained and (existing := existing_data(folder, 0) + existing_data(folder, 1)):
+        sys.exit(f"error: {existing[0]} exists; move that data away or change --save-replay")
+    return folder
 
 
 def collect(agent: Agent, args: Args, steps: int) -> Iterator[tuple[tuple, dict]]:
@@ -931,16 +968,7 @@ def main(args: Args | None = None) -> None:
     add = Graphed(replay.add, device, args.cudagraphs)
     update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
     start, total = args.learning_starts, args.total_timesteps
-
-    data = args.save_replay and args.save_replay / game_name(args.env_id)
-    if data:
-        try:
-            data.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            sys.exit(f"error: cannot write to {data} ({error.strerror}); change --save-replay")
-        trained = args.run_dir and (args.run_dir / "model.pt").exists()
-        if not trained and (existing := existing_data(data, 0) + existing_data(data, 1)):
-            sys.exit(f"error: {existing[0]} exists; move that data away or change --save-replay")
+    data = args.save_replay and data_folder(args, args.save_replay)
 
     run = Run(args, args.env_id, device, "model.pt")
     if run.finished:

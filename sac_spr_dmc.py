@@ -31,7 +31,7 @@ import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
@@ -125,7 +125,7 @@ class Args:
     ssl_batch_size: int = 128
     """sequences in a self-supervised update"""
     learning_rate: float | None = None
-    """Adam's step size (default: 1e-3, or 2e-4 for cheetah-run)"""
+    """Adam's step size, halved for the SSL networks (default: 1e-3, or 2e-4 for cheetah-run)"""
     gamma: float = 0.99
     """the discount"""
     jumps: int = 6
@@ -156,8 +156,8 @@ class Args:
         self.repeat = self.action_repeat = self.action_repeat or repeat
         self.rate = self.learning_rate = self.learning_rate or rate
         self.margin = self.image_size * 16 // 84  # rendered pixels beyond a crop
-        if self.image_size < 15:
-            raise ValueError("--image-size must be at least 15, for the four convolutions")
+        if not 15 <= self.image_size <= 400:
+            raise ValueError("--image-size must be at least 15 and at most 400")
         if self.jumps > min(self.learning_starts, EPISODE // self.repeat):
             raise ValueError("--jumps must fit in --learning-starts, and in an episode")
         if self.buffer_size < (least := 2 * self.jumps + 2 * STACK):
@@ -191,7 +191,7 @@ def task_name(text: str) -> str:
     """ball_in_cup-catch, from ball-in-cup-catch, dm_control/ball_in_cup-catch-v0, ..."""
     with rendering():
         from dm_control import suite
-    tasks = {"".join(task).replace("_", ""): "-".join(task) for task in suite.ALL_TASKS}
+    tasks = {"".join(task).replace("_", "").lower(): "-".join(task) for task in suite.ALL_TASKS}
     key = re.sub(r"^dm_control/|-v\d$|[\W_]", "", text.strip().lower())
     if key not in tasks:
         nearest = difflib.get_close_matches(key, tasks, n=1, cutoff=0)[0]
@@ -328,7 +328,7 @@ class ReplayBuffer(nn.Module):
 
 
 def random_crop(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
-    """SAC's view: [B, STACK] -> [B, 9, H, H] in [0, 1]. It never takes the last offset."""
+    """SAC's view: [B, STACK] -> [B, 9, H, H] in [0, 1]. As in PlayVirtual, offsets are 0..15."""
     shifts = torch.randint(replay.margin, (len(stacks), 2), device=stacks.device)
     return replay.observe(stacks, shifts).div_(255)
 
@@ -468,7 +468,7 @@ def barlow_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, barlow_lambda: float) ->
 
 
 def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """VICReg's invariance, variance and covariance terms: [..., B, D] -> [...] each."""
+    """VICReg's invariance (a mean over D too), variance and covariance: [..., B, D] -> [...]."""
     z, n = centre(torch.stack([z_a, z_b]), mask)
     unbiased = z / (n - 1).clamp(min=1)
     invariance = ((z_a - z_b).square().mean(-1) * mask).sum(-1) / n[..., 0, 0]
@@ -478,7 +478,7 @@ def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor
 
 
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
-    """Equation 8, from the terms of equations 7, 3 and 6: [..., B, D] -> [...]."""
+    """Equation 8: [..., B, D] -> [...]."""
     invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
     return 25 * invariance + 25 * variance + covariance_weight * covariance
 
@@ -514,7 +514,7 @@ class Agent(nn.Module):
         self.backward_model = model() if self.variant.cycles else nn.Identity()
         self.projector = relu_mlp(*head)
         self.predictor = relu_mlp(*head) if self.variant.predictor else nn.Identity()
-        self.target_projector = relu_mlp(*head).requires_grad_(False)  # not a copy, in the original
+        self.target_projector = relu_mlp(*head).requires_grad_(False)  # no copy, as in PlayVirtual
         self.to(device)
 
         models = self.forward_model, self.backward_model, self.projector, self.predictor
@@ -629,7 +629,7 @@ SCRIPT = Path(__file__).stem
 FORMAT = 1  # of every file written
 # Flags that do not change what is learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
-    r"exp_name|run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
     r"|capture_video|dormant_threshold|save_replay|collect_steps"
 )
 
@@ -642,7 +642,7 @@ def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
     """Numbers must be finite and positive, apart from the flags that the two patterns match."""
     for name, value in asdict(args).items():
         if isinstance(value, Path):
-            setattr(args, name, value.expanduser())
+            setattr(args, name, Path(os.path.expanduser(value)))
         elif isinstance(value, int | float) and not isinstance(value, bool):
             zero = re.fullmatch(may_be_zero, name)
             most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
@@ -728,12 +728,17 @@ class Graphed:
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -748,22 +753,34 @@ def load(path: Path) -> dict[str, Any]:
     return saved
 
 
+def new_folder(name: str) -> Path:
+    """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    while True:
+        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            return folder
+        time.sleep(0.2)
+
+
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
     def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        default = re.sub(r"[/\\]", "-", f"{name}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.args, self.name, self.folder = args, name, args.run_dir or Path("runs", default)
+        self.args, self.name = args, name
         self.flags = json.loads(json.dumps(asdict(args), default=str))
-        self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-        self.finished = self.weights.exists()
-        self.saved = self.read(self.weights if self.finished else self.checkpoint)
-        self.step: int = self.saved.get("step", 0)
-        self.began = time.time() - self.saved.get("seconds", 0)
         try:
-            self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1, flush_secs=10)
+            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
+            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
+            self.finished = self.weights.exists()
+            self.saved = self.read(self.weights if self.finished else self.checkpoint)
+            self.step: int = self.saved.get("step", 0)
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
         except OSError as error:
-            sys.exit(f"error: cannot write to {self.folder} ({error.strerror}); change --run-dir")
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.began = time.time() - self.saved.get("seconds", 0)
         cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
         rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
         self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
@@ -775,7 +792,7 @@ class Run:
 
     def read(self, path: Path) -> dict[str, Any]:
         """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not os.path.exists(self.folder / "results.json"):
+        if not path.exists() and not (self.folder / "results.json").exists():
             return {}
         saved = load(path) if path.exists() else {}
         if saved.get("script") != SCRIPT:
@@ -800,8 +817,9 @@ class Run:
 
     def save(self, path: Path, **contents: Any) -> None:
         header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
+        header |= {"device": self.device_name, "seconds": time.time() - self.began}
         with atomic(path) as file:
-            torch.save({**header, "seconds": time.time() - self.began, **contents}, file)
+            torch.save(header | contents, file)
 
     def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
         """The steps still to take. Between some, it saves the agent and what `state` returns."""
@@ -867,12 +885,13 @@ class Run:
             "seed": self.args.seed,
             "args": self.flags,
             "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.device_name,
+            "device": self.saved["device"] if self.finished else self.device_name,
             "seconds": round(time.time() - self.began, 1),
         }
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
-        self.checkpoint.unlink(missing_ok=True)
+        for path in self.checkpoint, *self.folder.glob(".*.partial"):
+            path.unlink(missing_ok=True)
         self.writer.close()
         for number, handler in self.handlers.items():
             signal.signal(number, handler)
@@ -899,9 +918,13 @@ def play_episode(task: Task, episode: int, act: Callable, video: list | None = N
     return task.score
 
 
-def evaluate_policy(task: Task, act: Callable, count: int) -> list[float]:
-    """The returns of the mean action, from the same starts every time."""
-    return [play_episode(task, i, act) for i in tqdm(range(count), "evaluating", leave=False)]
+def evaluate_policy(task: Task, act: Callable, run: Run) -> list[float]:
+    """The mean action's returns, from the same starts every time. A signal cuts it short."""
+    episodes = tqdm(range(run.args.eval_episodes), "evaluating", leave=False)
+    returns = [play_episode(task, episode, act) for episode in episodes if not run.signal]
+    if not run.signal:
+        run.log({"eval/episodic_return": np.mean(returns)})
+    return returns
 
 
 def main(args: Args | None = None) -> None:
@@ -948,13 +971,11 @@ def main(args: Args | None = None) -> None:
         if run.step % 200 == 0 or run.step == total:
             run.log(losses | run.speed() | {"charts/alpha": agent.log_alpha.detach().exp()})
         if run.step % args.eval_every == 0 and run.step < total:
-            returns = evaluate_policy(eval_task, exploit, args.eval_episodes)
-            run.log({"eval/episodic_return": np.mean(returns)})
+            evaluate_policy(eval_task, exploit, run)
     if not run.finished:
         run.save(run.weights, weights=agent.state_dict())
 
-    returns = evaluate_policy(eval_task, exploit, args.eval_episodes)
-    run.log({"eval/episodic_return": np.mean(returns)})
+    returns = evaluate_policy(eval_task, exploit, run)
     if args.capture_video:
         frames: list[np.ndarray] = []
         play_episode(eval_task, 0, exploit, frames)

@@ -30,7 +30,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
@@ -86,7 +86,7 @@ class Args:
     """SPR on Atari 100k, with a choice of self-supervised loss."""
 
     ssl: Literal[tuple(VARIANTS)] = "byol"  # type: ignore[valid-type]
-    """the variant (Tables 2 and 3); byol is the original SPR"""
+    """byol is SPR; naked lacks its terminal mask (-non) and priority weights (-prio); Table 3"""
     env_id: str = "PongNoFrameskip-v4"
     """the game, in any usual spelling"""
     exp_name: str = ""
@@ -332,7 +332,7 @@ class ReplayBuffer(nn.Module):
 
 
 def augment(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
-    """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84] in [0, 1]."""
+    """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84], over 255."""
     stacks = stacks.reshape(-1, STACK)
     shifts = torch.randint(2 * PAD + 1, (len(stacks), 2), device=stacks.device)
     intensity = 1 + 0.05 * torch.randn(len(stacks), 1, 1, 1, device=stacks.device).clamp(-2, 2)
@@ -493,7 +493,7 @@ def barlow_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, barlow_lambda: float) ->
 
 
 def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """VICReg's invariance, variance and covariance terms: [..., B, D] -> [...] each."""
+    """VICReg's invariance (a mean over D too), variance and covariance: [..., B, D] -> [...]."""
     z, n = centre(torch.stack([z_a, z_b]), mask)
     unbiased = z / (n - 1).clamp(min=1)
     invariance = ((z_a - z_b).square().mean(-1) * mask).sum(-1) / n[..., 0, 0]
@@ -503,7 +503,7 @@ def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor
 
 
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
-    """Equation 8, from the terms of equations 7, 3 and 6: [..., B, D] -> [...]."""
+    """Equation 8: [..., B, D] -> [...]."""
     invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
     return 25 * invariance + 25 * variance + covariance_weight * covariance
 
@@ -630,7 +630,7 @@ SCRIPT = Path(__file__).stem
 FORMAT = 1  # of every file written
 # Flags that do not change what is learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
-    r"exp_name|run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
     r"|capture_video|dormant_threshold|save_replay|collect_steps"
 )
 
@@ -643,7 +643,7 @@ def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
     """Numbers must be finite and positive, apart from the flags that the two patterns match."""
     for name, value in asdict(args).items():
         if isinstance(value, Path):
-            setattr(args, name, value.expanduser())
+            setattr(args, name, Path(os.path.expanduser(value)))
         elif isinstance(value, int | float) and not isinstance(value, bool):
             zero = re.fullmatch(may_be_zero, name)
             most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
@@ -729,12 +729,17 @@ class Graphed:
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -749,22 +754,34 @@ def load(path: Path) -> dict[str, Any]:
     return saved
 
 
+def new_folder(name: str) -> Path:
+    """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    while True:
+        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            return folder
+        time.sleep(0.2)
+
+
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
     def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        default = re.sub(r"[/\\]", "-", f"{name}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.args, self.name, self.folder = args, name, args.run_dir or Path("runs", default)
+        self.args, self.name = args, name
         self.flags = json.loads(json.dumps(asdict(args), default=str))
-        self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-        self.finished = self.weights.exists()
-        self.saved = self.read(self.weights if self.finished else self.checkpoint)
-        self.step: int = self.saved.get("step", 0)
-        self.began = time.time() - self.saved.get("seconds", 0)
         try:
-            self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1, flush_secs=10)
+            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
+            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
+            self.finished = self.weights.exists()
+            self.saved = self.read(self.weights if self.finished else self.checkpoint)
+            self.step: int = self.saved.get("step", 0)
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
         except OSError as error:
-            sys.exit(f"error: cannot write to {self.folder} ({error.strerror}); change --run-dir")
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.began = time.time() - self.saved.get("seconds", 0)
         cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
         rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
         self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
@@ -776,7 +793,7 @@ class Run:
 
     def read(self, path: Path) -> dict[str, Any]:
         """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not os.path.exists(self.folder / "results.json"):
+        if not path.exists() and not (self.folder / "results.json").exists():
             return {}
         saved = load(path) if path.exists() else {}
         if saved.get("script") != SCRIPT:
@@ -801,8 +818,9 @@ class Run:
 
     def save(self, path: Path, **contents: Any) -> None:
         header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
+        header |= {"device": self.device_name, "seconds": time.time() - self.began}
         with atomic(path) as file:
-            torch.save({**header, "seconds": time.time() - self.began, **contents}, file)
+            torch.save(header | contents, file)
 
     def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
         """The steps still to take. Between some, it saves the agent and what `state` returns."""
@@ -868,12 +886,13 @@ class Run:
             "seed": self.args.seed,
             "args": self.flags,
             "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.device_name,
+            "device": self.saved["device"] if self.finished else self.device_name,
             "seconds": round(time.time() - self.began, 1),
         }
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
-        self.checkpoint.unlink(missing_ok=True)
+        for path in self.checkpoint, *self.folder.glob(".*.partial"):
+            path.unlink(missing_ok=True)
         self.writer.close()
         for number, handler in self.handlers.items():
             signal.signal(number, handler)

@@ -39,6 +39,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import ale_py
@@ -192,7 +193,7 @@ def unpack(path: Path) -> Iterator[gzip.GzipFile]:
     try:
         with gzip.open(path) as file:
             yield file
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, TypeError, SyntaxError, TokenError, zlib.error) as error:
         sys.exit(f"error: cannot read {path}; replace it ({error})")
 
 
@@ -225,7 +226,7 @@ def valid_rows(observations: Path) -> int:
     rows -= rows == 1_000_000
     if beside(observations, "add_count").exists():
         with unpack(beside(observations, "add_count")) as file:
-            rows = min(rows, np.lib.format.read_array(file).item())
+            rows = int(np.clip(np.lib.format.read_array(file).item(), 0, rows))
     return rows
 
 
@@ -266,7 +267,7 @@ def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
     return whole_spans(np.zeros_like(terminal), terminal, span)
 
 
-def find_sources(args: Args) -> list[tuple[Callable, int]]:
+def find_sources(args: Args) -> list[tuple[partial, int]]:
     """For each file or game, the function that reads it and the rows to read."""
     limit = args.max_frames or 0
     if not args.data:
@@ -304,13 +305,14 @@ class Dataset:
         starts, at, span = [], 0, int(self.offsets.max()) + 1
         for read, rows in self.sources:
             starts.append(at + read(self.frames[at : at + rows], span))
+            print(f"{read.args[0]}: {len(starts[-1]):,} samples from {rows:,} rows")
             at += rows
         self.starts, self.epoch = np.concatenate(starts), -1
         self.checksum = zlib.crc32(
             self.starts.tobytes() + self.frames[::997].cpu().numpy().tobytes()
         )
         self.batches = len(self.starts) // self.batch_size  # in an epoch
-        print(f"{len(self.starts):,} samples from {at:,} frames, on the {self.frames.device.type}")
+        print(f"{len(self.starts):,} samples in all, on the {self.frames.device.type}")
         if not self.batches:
             sys.exit("error: that is less than a batch; raise --max-frames or lower --batch-size")
 
@@ -605,7 +607,7 @@ def off_diagonal(matrix: Tensor) -> Tensor:
 
 
 def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """VICReg's invariance, variance and covariance terms: [..., B, D] -> [...] each."""
+    """VICReg's invariance (a mean over D too), variance and covariance: [..., B, D] -> [...]."""
     z, n = centre(torch.stack([z_a, z_b]), mask)
     unbiased = z / (n - 1).clamp(min=1)
     invariance = ((z_a - z_b).square().mean(-1) * mask).sum(-1) / n[..., 0, 0]
@@ -874,14 +876,15 @@ def attention_maps(vit: Any, obs: Tensor) -> Tensor:
     return F.pad(F.interpolate(maps, scale_factor=patch), (0, 84 % patch) * 2)
 
 
-def diagnostics(losses: dict[str, Tensor], y: Tensor, z: Tensor) -> dict[str, Tensor]:
+def diagnostics(losses: dict[str, Tensor], y: Tensor, z: Tensor, rank: bool) -> dict[str, float]:
     metrics = {}
     for name, value in losses.items():
         metrics[f"diagnostics/{name}" if "accuracy" in name else f"losses/{name}"] = value
     for name, x in {"representation": y, "embedding": z}.items():
         metrics[f"diagnostics/{name}_std"] = x.std(0).mean()
-        metrics[f"diagnostics/{name}_srank"] = srank((x - x.mean(0)).nan_to_num(0, 0, 0))
-    return metrics
+        if rank and x.isfinite().all():
+            metrics[f"diagnostics/{name}_srank"] = srank(x - x.mean(0))
+    return {tag: float(value) for tag, value in metrics.items()}
 
 
 # --- Plumbing, the same in every script ---
@@ -890,7 +893,7 @@ SCRIPT = Path(__file__).stem
 FORMAT = 1  # of every file written
 # Flags that do not change what is learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
-    r"exp_name|run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
     r"|capture_video|dormant_threshold|save_replay|collect_steps"
 )
 
@@ -903,7 +906,7 @@ def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
     """Numbers must be finite and positive, apart from the flags that the two patterns match."""
     for name, value in asdict(args).items():
         if isinstance(value, Path):
-            setattr(args, name, value.expanduser())
+            setattr(args, name, Path(os.path.expanduser(value)))
         elif isinstance(value, int | float) and not isinstance(value, bool):
             zero = re.fullmatch(may_be_zero, name)
             most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
@@ -989,12 +992,17 @@ class Graphed:
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -1009,22 +1017,34 @@ def load(path: Path) -> dict[str, Any]:
     return saved
 
 
+def new_folder(name: str) -> Path:
+    """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    while True:
+        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            return folder
+        time.sleep(0.2)
+
+
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
     def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        default = re.sub(r"[/\\]", "-", f"{name}__{args.exp_name}__{args.seed}__{int(time.time())}")
-        self.args, self.name, self.folder = args, name, args.run_dir or Path("runs", default)
+        self.args, self.name = args, name
         self.flags = json.loads(json.dumps(asdict(args), default=str))
-        self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-        self.finished = self.weights.exists()
-        self.saved = self.read(self.weights if self.finished else self.checkpoint)
-        self.step: int = self.saved.get("step", 0)
-        self.began = time.time() - self.saved.get("seconds", 0)
         try:
-            self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1, flush_secs=10)
+            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
+            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
+            self.finished = self.weights.exists()
+            self.saved = self.read(self.weights if self.finished else self.checkpoint)
+            self.step: int = self.saved.get("step", 0)
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
         except OSError as error:
-            sys.exit(f"error: cannot write to {self.folder} ({error.strerror}); change --run-dir")
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.began = time.time() - self.saved.get("seconds", 0)
         cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
         rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
         self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
@@ -1036,7 +1056,7 @@ class Run:
 
     def read(self, path: Path) -> dict[str, Any]:
         """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not os.path.exists(self.folder / "results.json"):
+        if not path.exists() and not (self.folder / "results.json").exists():
             return {}
         saved = load(path) if path.exists() else {}
         if saved.get("script") != SCRIPT:
@@ -1061,8 +1081,9 @@ class Run:
 
     def save(self, path: Path, **contents: Any) -> None:
         header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
+        header |= {"device": self.device_name, "seconds": time.time() - self.began}
         with atomic(path) as file:
-            torch.save({**header, "seconds": time.time() - self.began, **contents}, file)
+            torch.save(header | contents, file)
 
     def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
         """The steps still to take. Between some, it saves the agent and what `state` returns."""
@@ -1128,12 +1149,13 @@ class Run:
             "seed": self.args.seed,
             "args": self.flags,
             "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.device_name,
+            "device": self.saved["device"] if self.finished else self.device_name,
             "seconds": round(time.time() - self.began, 1),
         }
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
-        self.checkpoint.unlink(missing_ok=True)
+        for path in self.checkpoint, *self.folder.glob(".*.partial"):
+            path.unlink(missing_ok=True)
         self.writer.close()
         for number, handler in self.handlers.items():
             signal.signal(number, handler)
@@ -1163,11 +1185,12 @@ def main(args: Args | None = None) -> None:
         total = args.epochs * data.batches
         for step in run.steps(total, agent, data=lambda: data.checksum, metrics=metrics.copy):
             stacks = data.batch(step)
-            outputs = update(stacks, step / data.batches)
+            losses, y, z = update(stacks, step / data.batches)
             if step % 20 == 0 or run.step == total:
-                metrics |= {tag: float(value) for tag, value in diagnostics(*outputs).items()}
+                latest = diagnostics(losses, y, z, rank=step % 200 == 0 or run.step == total)
+                metrics |= latest
                 rate = agent.optimizers[0].param_groups[0]["lr"]
-                run.log(metrics | run.speed() | {"charts/learning_rate": rate})
+                run.log(latest | run.speed() | {"charts/learning_rate": rate})
             if step == 0 or run.step % data.batches == 0:
                 for tag, images in agent.pictures(stacks.to(device)).items():
                     run.writer.add_images(f"images/{tag}", images.clamp(0, 1), run.step)

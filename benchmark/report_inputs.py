@@ -13,7 +13,7 @@ PUBLISHED = json.loads((Path(__file__).parent / "published.json").read_text())
 RANDOM_AND_HUMAN = PUBLISHED["random_and_human"]
 # Runs that differ only in these are pooled: the scripts' FREE_FLAGS, the seed and the game.
 POOLED = (
-    r"exp_name|run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
     r"|capture_video|dormant_threshold|save_replay|collect_steps|seed|env_id"
 )
 PER_TASK = ("action_repeat", "learning_rate")  # DMControl sets these for each task

@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
+from contextlib import chdir, nullcontext, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,7 +127,8 @@ def measure(case: Case, mode: str, seconds: float, profile: bool) -> dict[str, A
             found["profile"] = profiler.key_averages().table(sort_by=key, row_limit=15)
         if mode == "eager":
             found["rate"] = matmul_rate(case.bf16)
-            with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            countable = nullcontext() if GPU else sdpa_kernel(SDPBackend.MATH)
+            with FlopCounterMode(display=False) as counter, countable:
                 yield from take(pair)
             found["flops"] = counter.get_total_flops() / 2
             if hasattr(agent, "method"):

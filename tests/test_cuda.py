@@ -1,7 +1,7 @@
 """Graphed against eager on a real GPU, with noise, augmentation and schedules moving."""
 
 import pytest
-from short_runs import SMALL_VIT, flatten, results, signal_at, train
+from short_runs import SMALL_VIT, flatten, pretrain, results, signal_at, train
 
 pytestmark = pytest.mark.cuda
 CASES = [  # a few dozen updates each, and the step at which to stop halfway
@@ -35,3 +35,12 @@ def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_wor
     travelled = (flatten(eager.agent) - eager.initial).norm()
     for run in graphed, resumed:
         assert (flatten(run.agent) - flatten(eager.agent)).norm() < 0.01 * travelled
+
+
+def test_frames_on_the_host_give_the_same_run(toy_world, monkeypatch):
+    on_gpu = train("pretrain", "--epochs 5", "gpu")
+    monkeypatch.setattr(pretrain, "require_memory", lambda *_: None)
+    monkeypatch.setattr(pretrain, "memory_of", lambda _: 0)
+    on_host = train("pretrain", "--epochs 5", "host")
+    travelled = (flatten(on_gpu.agent) - on_gpu.initial).norm()
+    assert (flatten(on_host.agent) - flatten(on_gpu.agent)).norm() < 0.01 * travelled

@@ -122,6 +122,7 @@ def repack(path, change):
         ("pretrain", "observation", lambda p: p.write_text("")),
         ("pretrain", "observation", lambda p: write_array(p, np.ones((64, 84, 80), np.uint8))),
         ("pretrain", "observation", lambda p: write_array(p, np.ones((64, 84, 84)))),
+        ("pretrain", "observation", lambda p: repack(p, lambda npy: npy.replace(b"}", b" ", 1))),
         ("pretrain", "terminal", lambda p: write_array(p, np.zeros(63, np.uint8))),
         ("probe", "action", lambda p: p.unlink()),
         ("probe", "action", lambda p: repack(p, lambda npy: npy[:-9])),
@@ -156,6 +157,8 @@ def test_the_probes_labels_and_split(label, frame):
     numbers = (data.observe(torch.arange(59))[..., 0, 0] * 255).round().long()
     assert numbers[:, 0].tolist() == [*range(1, 29), *range(41, 63), *range(68, 77)]
     assert torch.equal(data.labels, numbers[:, frame] % 6)
+    with pytest.raises(SystemExit, match=r"observation_9\.gz gives 1 observations"):
+        probe.Dataset(parse("probe", "--checkpoint 9"), 6, CPU)
 
 
 @pytest.mark.parametrize("present", [False, True])
@@ -231,3 +234,13 @@ def test_data_can_be_saved_later_and_is_never_overwritten(toy_world, capsys):
     with pytest.raises(SystemExit, match=r"observation_0\.gz exists"):
         train("rainbow", f"{flags} first --seed 2", "other")
     assert files("first") == before and not Path("other").exists()
+
+
+def test_of_two_runs_that_save_at_once_the_first_keeps_its_data():
+    def steps():
+        write_data(PONG, 0, action=np.arange(3))
+        yield (np.ones((84, 84), np.uint8), 0, 0.0, False), {}
+
+    with pytest.raises(SystemExit, match="another run has written"):
+        rainbow.save_data(PONG, 0, steps())
+    assert [path.name for path in PONG.iterdir()] == ["action_0.gz"]

@@ -95,6 +95,9 @@ def test_loading_is_strict():
         torch.save(changed, path)
         with pytest.raises(ValueError, match=f"the nearest, vit, differs at '{key}'"):
             rainbow.Args(pretrained=path)
+    torch.save(weights | {"norm.bias": torch.full([192], torch.nan)}, path)
+    with pytest.raises(ValueError, match="not finite"):
+        rainbow.Args(pretrained=path)
     torch.save({"epoch": 3, "weights": [1, 2]}, path)
     with pytest.raises(ValueError, match="fits no encoder"):
         rainbow.Args(pretrained=path)

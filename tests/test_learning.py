@@ -1,9 +1,13 @@
 """Each script learns a toy task through its real main."""
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
-from short_runs import SMALL_VIT, curve, flatten, results, sac, spr, train
+import toys
+from short_runs import SMALL_VIT, curve, flatten, pretrain, results, sac, signal_at, spr, train
 
 pytestmark = pytest.mark.usefixtures("toy_world")
 BANDIT = "--gamma 0 --learning-rate 1e-3 --buffer-size 1000 --eval-episodes 5"
@@ -45,7 +49,6 @@ def test_sac(monkeypatch):
         "--ssl tov-vicreg --batch-size 32 --epochs 5",
         "--ssl vicreg --batch-size 32 --epochs 5",
         "--ssl moco --batch-size 32 --epochs 3 --learning-rate 20",
-        f"--ssl dino {SMALL_VIT} --batch-size 8 --max-frames 66 --epochs 3 --learning-rate 0.005",
     ],
 )
 def test_pretraining_lowers_its_loss_without_collapsing(flags):
@@ -59,6 +62,25 @@ def test_pretraining_lowers_its_loss_without_collapsing(flags):
     torch.testing.assert_close(saved, run.agent.method.backbone.state_dict())
     size = len(flatten(run.agent.method.backbone))
     assert not torch.equal(flatten(run.agent)[:size], run.initial[:size])
+
+
+def test_dino_leaves_its_plateau(monkeypatch):
+    """Its loss first rises to that of a uniform guess, ln 1024, for as long as the teacher lags."""
+
+    def one_block(_, patch_size):
+        vit = pretrain.ViT(patch_size)
+        del vit.blocks[1:]
+        return vit, 192
+
+    monkeypatch.setattr(pretrain, "make_encoder", one_block)
+    monkeypatch.setattr(pretrain, "DINOHead", partial(pretrain.DINOHead, hidden=128, narrow=32))
+    toys.write_data(Path("scenes/Pong"), 0, **toys.scenes(300))
+    flags = "--data scenes --max-frames 300 --batch-size 16 --epochs 45 --learning-rate 0.01"
+    with pytest.raises(SystemExit, match="143"):
+        train("pretrain", f"--ssl dino {SMALL_VIT} {flags}", each_step=signal_at(261))
+    assert np.mean([loss for _, loss in curve("losses/total")[-3:]]) < np.log(1024) - 1
+    spread = curve("diagnostics/representation_std")
+    assert spread[-1][1] > spread[0][1]
 
 
 @pytest.mark.parametrize(

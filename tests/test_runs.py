@@ -132,7 +132,7 @@ def test_damaged_and_foreign_files_are_left_alone(damage, message):
 
 def test_a_file_in_place_of_the_folder():
     Path("run").write_text("notes")
-    with pytest.raises(SystemExit, match="cannot write to run"):
+    with pytest.raises(SystemExit, match="cannot write the run folder"):
         train("probe")
 
 
@@ -168,10 +168,20 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(name):
 
 def test_a_failed_write_keeps_the_old_file():
     Path("file").write_bytes(b"old")
-    with pytest.raises(OSError, match="disk full"), SCRIPTS["spr"].atomic(Path("file")) as file:
+    with pytest.raises(SystemExit, match="disk full"), SCRIPTS["spr"].atomic(Path("file")) as file:
         file.write(b"new")
         raise OSError("disk full")
-    assert Path("file").read_bytes() == b"old"
+    assert Path("file").read_bytes() == b"old" and not list(Path().glob("*.partial"))
+
+
+def test_runs_that_start_in_the_same_second_get_their_own_folders():
+    assert len({SCRIPTS["spr"].new_folder("x") for _ in range(3)}) == 3
+
+
+def test_a_signal_does_not_wait_for_sacs_evaluation(monkeypatch):
+    monkeypatch.setattr(SCRIPTS["sac"], "play_episode", lambda *_: pytest.fail("it evaluated"))
+    with pytest.raises(SystemExit, match="143"):
+        train("sac", each_step=signal_at(40))
 
 
 @pytest.mark.parametrize(
@@ -187,6 +197,7 @@ def test_a_failed_write_keeps_the_old_file():
         ("spr", "--buffer-size 13", "at least 14"),
         ("spr", "--buffer-size 2000000000 --total-timesteps 2000000000", "lower --buffer-size"),
         ("rainbow", "--patch-size 8", "needs --encoder vit"),
+        ("rainbow", "--save-replay new --collect-steps 2000000000", "lower --collect-steps"),
         ("rainbow", "--collect-steps 5", "needs --save-replay"),
         ("rainbow", "--pretrained nowhere.pt", "nowhere.pt is not a file"),
         ("pretrain", "--ssl dino", "need --encoder vit"),

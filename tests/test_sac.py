@@ -130,6 +130,7 @@ def test_task_names():
             4,
             1e-3,
         )
+    assert sac.task_name("humanoid_CMU-stand") == "humanoid_CMU-stand"
     assert sac.Args(env_id="cheetah_run").learning_rate == 2e-4
     with pytest.raises(ValueError, match="nearest is cheetah-run"):
         sac.Args(env_id="cheeta-run")
