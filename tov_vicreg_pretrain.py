@@ -684,7 +684,7 @@ class TOVVICReg(nn.Module):
         z_a, z_b = self.projector(y_a), self.projector(y_b)  # each with its own batch statistics
         invariance, variance, covariance = vicreg_terms(z_a, z_b, z_a.new_ones(len(z_a)))
         losses = {"invariance": invariance, "variance": variance, "covariance": covariance}
-        w = args.weights
+        w = args.weights  # 25, 25 and 10 in Table 6
         total = w[0] * invariance + w[1] * variance + w[2] * covariance
         if self.temporal:
             p = torch.randint(6, (len(y_a),), device=y_a.device)
