@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -50,6 +51,9 @@ def train(name, flags="", folder="run", each_step=lambda run, agent: None):
             each_step(run, agent)
             yield step
 
+    # TensorBoard orders event files by name, which is by the second in which they began.
+    while list(Path(folder).glob(f"events.out.tfevents.{int(time.time())}.*")):
+        time.sleep(0.05)
     with mock.patch.object(script.Run, "steps", watched):
         script.main(parse(name, f"--run-dir {shlex.quote(str(folder))} {flags}"))
     return seen

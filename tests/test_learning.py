@@ -44,20 +44,26 @@ def test_sac(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [
-        "--ssl tov-vicreg --batch-size 32 --epochs 5",
-        "--ssl vicreg --batch-size 32 --epochs 5",
-        "--ssl moco --batch-size 32 --epochs 3 --learning-rate 20",
-    ],
+    ("ssl", "flags"),
+    [("tov-vicreg", "--batch-size 8"), ("vicreg", "--batch-size 8"), ("moco", "--batch-size 32")],
 )
-def test_pretraining_lowers_its_loss_without_collapsing(flags):
-    run = train("pretrain", f"--max-frames 300 {flags}")
+def test_pretraining_lowers_its_loss_without_collapsing(ssl, flags):
+    toys.write_data(Path("scenes/Pong"), 0, **toys.scenes(300))
+    flags += " --data scenes --max-frames 300 --epochs 4 --learning-rate 20"
+    run = train("pretrain", f"--ssl {ssl} {flags}")
     (_, first), *_, (_, last) = curve("losses/total")
     assert last < first
     spread = curve("diagnostics/representation_std")
     assert spread[-1][1] > 0.3 * spread[0][1]
     assert results()["metrics"]["diagnostics/representation_srank"] >= 5
+    # For unrelated views, invariance is twice the variance. Four scenes can make three of a
+    # batch's seven directions agree, which leaves 4 / 7 of that; we ask for halfway there.
+    if ssl != "moco":
+        invariance, std = (
+            np.array(curve(tag))[-5:, 1]
+            for tag in ("losses/invariance", "diagnostics/embedding_std")
+        )
+        assert invariance.mean() < (1 + 4 / 7) / 2 * 2 * (std**2).mean()
     saved = torch.load("run/encoder.pt", weights_only=True)["weights"]
     torch.testing.assert_close(saved, run.agent.method.backbone.state_dict())
     size = len(flatten(run.agent.method.backbone))

@@ -12,7 +12,7 @@ import report_inputs
 import report_statistics as statistics
 from PIL import Image
 from scipy import stats
-from short_runs import spr, train
+from short_runs import ROOT, spr, train
 
 
 def write_run(name, game, seed, score, kind="atari", **args):
@@ -177,3 +177,10 @@ def test_figures_from_real_runs(toy_world, printed):
     for path in Path("figures").iterdir():
         with Image.open(path) as image:
             assert np.ptp(np.array(image)[..., :3], axis=2).any(), path  # something in colour
+
+
+def test_the_results_in_the_docs_still_open(printed):
+    out, page = printed(str(ROOT / "docs/results")), (ROOT / "docs/results.md").read_text()
+    for game in "Freeway", "cartpole-swingup":
+        (score,) = {cell for cell in row(out, game) if cell != "-"}
+        assert f"{float(score):.1f}" in page
