@@ -105,3 +105,46 @@ def write_array(path, array):
 def write_data(folder, checkpoint, **fields):
     for field, array in fields.items():
         write_array(folder / f"{field}_{checkpoint}.gz", array)
+
+
+class DelayedGame(SideGame):
+    """One choice of side, paid a step late. Meanwhile a bar shows what is on its way."""
+
+    length = 2
+
+    def step(self, action):
+        self.time += 1
+        frame = np.full((84, 84), 30, np.uint8)
+        if self.time == self.length:
+            return frame, self.owed, True, False, {"lives": 2}
+        self.owed = 1.0 if action == self.side else -1.0
+        top = 10 if self.owed > 0 else 50
+        frame[top : top + 20] = 220
+        return frame, 0.0, False, False, {"lives": 2}
+
+
+class DelayedColourTask(ColourTask):
+    """Each reward comes a step late. Meanwhile the blue channel shows what is on its way."""
+
+    def render(self, height, width, camera_id):
+        frame = super().render(height, width, camera_id)
+        frame[..., 2] = round(127 * (1 + self.owed))
+        return frame
+
+    def reset(self):
+        super().reset()
+        self.owed = 0.0
+
+    def step(self, action):
+        timestep = super().step(action)
+        earned = float(timestep.reward)
+        timestep.reward = self.owed
+        self.owed = earned
+        return timestep
+
+
+class StaticTask(ColourTask):
+    """The screen is noise, so that no two frames or crops are alike."""
+
+    def render(self, height, width, camera_id):
+        return self.task.random.randint(256, size=(height, width, 3), dtype=np.uint8)
