@@ -5,10 +5,7 @@ from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
-
-import rainbow_vit_atari
-import sac_spr_dmc
-import spr_ssl_atari
+from short_runs import SCRIPTS
 
 
 class SideGame(gym.Env):
@@ -62,9 +59,9 @@ class ColourTask:
 
 
 def install(monkeypatch):
-    for script in spr_ssl_atari, rainbow_vit_atari:
+    for script in SCRIPTS["spr"], SCRIPTS["rainbow"]:
 
-        def eval_envs(_, count, stack=script.STACK):
+        def eval_envs(_, count, stack=script.STACK, **options):
             def make():
                 return gym.wrappers.FrameStackObservation(SideGame(), stack, padding_type="zero")
 
@@ -72,9 +69,9 @@ def install(monkeypatch):
 
         monkeypatch.setattr(script, "make_env", lambda *_, **__: SideGame())
         monkeypatch.setattr(script, "make_eval_envs", eval_envs)
-    monkeypatch.setattr(sac_spr_dmc, "task_name", str)
-    monkeypatch.setattr(sac_spr_dmc, "load_task", lambda _: ColourTask())
-    monkeypatch.setattr(sac_spr_dmc, "version", lambda _: "toy")
+    monkeypatch.setattr(SCRIPTS["sac"], "task_name", str)
+    monkeypatch.setattr(SCRIPTS["sac"], "load_task", lambda _: ColourTask())
+    monkeypatch.setattr(SCRIPTS["sac"], "version", lambda _: "toy")
 
 
 def moving_block(rows):

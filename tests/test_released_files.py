@@ -1,0 +1,117 @@
+"""What each release's own scripts wrote, today's open, resume and compute again."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import report_inputs
+import torch
+import toys
+from short_runs import ROOT, SCRIPTS, SMALL_VIT, flatten, results, signal_at, train
+
+pytestmark = pytest.mark.usefixtures("toy_world")
+COMMITS = sorted(path.stem for path in Path(__file__).with_name("released").glob("*.json"))
+# Each run, and a step about halfway through its updates.
+RUNS = [
+    ("spr", "", 31),
+    ("spr", "--ssl barlow-non --tau 0.5", 31),
+    ("spr", "--ssl vicreg --no-stop-gradient", 31),
+    ("rainbow", "", 31),
+    ("rainbow", f"{SMALL_VIT} --total-timesteps 29", 27),
+    ("pretrain", "", 3),
+    ("pretrain", "--ssl moco --max-frames 12", 2),
+    ("pretrain", f"--ssl dino {SMALL_VIT} --max-frames 6 --batch-size 2", 3),
+    ("probe", "", 7),
+    ("sac", "--ssl playvirtual", 47),
+    ("sac", "--ssl barlow-pred", 47),
+]
+
+
+@pytest.fixture(scope="module", params=COMMITS)
+def old_scripts(request, tmp_path_factory):
+    """A release's five scripts, read from git's history."""
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    folder = tmp_path_factory.mktemp(request.param)
+    scripts = {}
+    for name, script in SCRIPTS.items():
+        file = f"{script.__name__}.py"
+        command = ["git", "-C", ROOT, "show", f"{request.param}:{file}"]
+        shown = subprocess.run(command, capture_output=True)
+        if shown.returncode:
+            pytest.skip(f"needs a clone with commit {request.param}")
+        (folder / file).write_bytes(shown.stdout)
+        spec = importlib.util.spec_from_file_location(f"{name}_{request.param}", folder / file)
+        scripts[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(scripts[name])
+    return scripts
+
+
+@pytest.fixture
+def released(old_scripts):
+    """Inside `with released():`, train() runs the release's scripts."""
+
+    @contextmanager
+    def swapped():
+        with pytest.MonkeyPatch.context() as patch:
+            for name, script in old_scripts.items():
+                patch.setitem(SCRIPTS, name, script)
+            toys.install(patch)
+            yield
+
+    return swapped
+
+
+def outcome(folder):
+    saved = results(folder)
+    return saved.get("returns") or saved.get("f1") or saved["metrics"]
+
+
+@pytest.mark.parametrize(("name", "flags", "halfway"), RUNS)
+def test_a_released_run(name, flags, halfway, released):
+    with released():
+        old = train(name, flags, "finished")
+        with pytest.raises(SystemExit):
+            train(name, flags, "stopped", signal_at(halfway))
+    old_outcome = outcome("finished")
+    old_results = results("finished")
+
+    # The same seed gives the same weights, from the start or from the old checkpoint.
+    fresh = train(name, flags, "fresh")
+    resumed = train(name, flags, "stopped")
+    assert torch.equal(fresh.initial, old.initial)
+    assert resumed.steps == old.steps - halfway
+    travelled = (flatten(old.agent) - old.initial).norm()
+    for run in fresh, resumed:
+        assert run.agent.state_dict().keys() == old.agent.state_dict().keys()
+        assert (flatten(run.agent) - flatten(old.agent)).norm() < 1e-3 * travelled
+
+    # The report reads the old results, and the old model scores what it scored.
+    methods, _ = report_inputs.read_paths([Path("finished")])
+    assert len(methods) == (0 if name == "pretrain" else 1)
+    assert train(name, flags, "finished").steps == 0
+    assert outcome("finished") == pytest.approx(old_outcome, rel=1e-5)
+    assert old_results.keys() <= results("finished").keys()
+
+
+def test_released_data_and_encoders(released):
+    saving = "--env-id Pong --collect-steps 60 --save-replay"
+    with released():
+        train("rainbow", f"{saving} old", "player")
+        train("pretrain", "--data old", "tov")
+        train("probe", "--data old --pretrained tov/encoder.pt", "probe")
+
+    train("rainbow", f"{saving} new", "player")
+    old, new = ({x.name: x.read_bytes() for x in Path(d, "Pong").iterdir()} for d in ("old", "new"))
+    assert len(old) == 8
+    assert new == old
+
+    train("probe", "--data old --pretrained tov/encoder.pt", "probe again")
+    assert outcome("probe again") == outcome("probe")
+    tuned = train("rainbow", "--pretrained tov/encoder.pt --freeze-encoder").agent
+    weights = torch.load("tov/encoder.pt", weights_only=True)["weights"]
+    torch.testing.assert_close(tuned.online.encoder.state_dict(), weights, rtol=0, atol=0)
