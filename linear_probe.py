@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.12.1", "gymnasium>=1.4", "numpy", "opencv-python-headless",
+#     "ale-py>=0.12.1", "filelock>=3.15", "gymnasium>=1.4", "numpy", "opencv-python-headless",
 #     "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
 # ]
 # ///
@@ -16,30 +16,42 @@ for vision based Deep Reinforcement Learning", https://arxiv.org/abs/2209.10901
     python linear_probe.py --data data --env-id MsPacman --pretrained runs/tov/encoder.pt
 
 Shapes: N samples, B batch, T tokens, F features, A actions.
+
+The method runs from here to the end of main: settings, the score, Agent and the loop.
+After it come the data, encoders and plumbing.
 """
 
+import ctypes
 import difflib
+import gc
 import gzip
+import hashlib
+import itertools
 import json
 import math
 import os
+import platform
 import re
 import shlex
+import shutil
 import signal
 import sys
+import threading
 import time
+import uuid
+import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NoReturn
 
 import ale_py
+import filelock
 import gymnasium as gym
 import numpy as np
 import torch
@@ -49,8 +61,15 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+# --- Settings: those of the authors' code (mgoulao/Linear-Probing-for-RL), unless noted ---
+
+MOMENTUM = 0.9  # of SGD
+
+# The environment (appendix G). The probe asks the emulator only for the number of actions.
 STACK = 3  # frames in an observation
-MAX_FRAMES = 108_000  # a game is cut off after 30 minutes
+FRAME_SKIP = 4  # emulator frames in an agent step
+NOOP_MAX = 30  # a game starts with up to so many idle frames
+MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
 
 
 @dataclass
@@ -95,48 +114,203 @@ class Args:
     test_size: int = 10_000
     """later observations to score on (Table 10)"""
     epochs: int | None = None
-    """passes over the training set (default: 100, or 300 with the encoder unfrozen)"""
+    """passes over the training set (appendix M; default: 100, or 300 with the encoder unfrozen)"""
     batch_size: int = 512
     """samples in an update"""
     learning_rate: float = 1e-3
     """SGD's step size"""
 
+    track: bool = False
+    """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
+    wandb_project_name: str = "ssl-rl"
+    """the project for --track"""
+    wandb_entity: str | None = None
+    """the user or team for --track (default: that of your login)"""
+
     def __post_init__(self) -> None:
-        check_flags(self, "seed|checkpoint", fractions="")
-        self.env_id = f"{game_name(self.env_id)}NoFrameskip-v4"
-        name = pretrained_label(self) + "-unfrozen" * (not self.freeze_encoder)
-        self.exp_name = self.exp_name or f"probe-{name}" + "-oldest" * (self.label == "oldest")
-        self.epochs = self.epochs or (100 if self.freeze_encoder else 300)
-        if self.train_size < self.batch_size:
-            raise ValueError("--train-size must be at least --batch-size")
+        if self.epochs is None:
+            self.epochs = 100 if self.freeze_encoder else 300
+        check_args(self)
 
 
-# --- Data ---
+# --- The score (Table 10) ---
 
 
-def game_name(text: str) -> str:
-    """KungFuMaster, from kung_fu_master, ALE/KungFuMaster-v5, KungFuMasterNoFrameskip-v4, ..."""
-    games = {id[4:-3].lower(): id[4:-3] for id in gym.registry if re.fullmatch("ALE/.*-v5", id)}
-    key = re.sub(r"^ale/|noframeskip|deterministic|-v\d$|[\W_]", "", text.strip().lower())
-    if key not in games:
-        nearest = difflib.get_close_matches(key, games, n=1, cutoff=0)[0]
-        raise ValueError(f"unknown game {text!r}; the nearest is {games[nearest]}")
-    return games[key]
+def weighted_f1(predictions: Tensor, labels: Tensor) -> float:
+    """Each class's F1, averaged with the weight of its share of the labels."""
+    classes = labels.unique()[:, None]
+    predicted = predictions == classes  # [A, N]
+    true = labels == classes
+    f1 = 2 * (predicted & true).sum(dim=1) / (predicted.sum(dim=1) + true.sum(dim=1))
+    return float((f1 * true.sum(dim=1)).sum() / len(labels))
 
 
-def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """A whole game in grey 84x84 frames, with unclipped rewards."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    env = gym.make(
-        f"ALE/{game_name(env_id)}-v5",
-        frameskip=1,
-        repeat_action_probability=sticky,
-        max_num_frames_per_episode=MAX_FRAMES,
-        obs_type="grayscale",
-        render_mode="rgb_array",
-    )
-    has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
-    return gym.wrappers.AtariPreprocessing(env, noop_max=30 if has_noop else 0)
+# --- Agent ---
+
+
+class Agent(nn.Module):
+    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
+        super().__init__()
+        self.frozen = args.freeze_encoder
+        self.encoder, features = make_encoder(args.encoder, args.patch_size)
+        if args.pretrained:
+            weights, *_ = read_encoder(args.pretrained)
+            self.encoder.load_state_dict(weights)
+        self.linear = nn.Linear(features, actions)
+        self.to(device)
+
+        trained = self.linear if self.frozen else self
+        self.optimizer = torch.optim.SGD(
+            trained.parameters(), args.learning_rate, momentum=MOMENTUM
+        )
+        self.optimizers = [self.optimizer]  # those that a checkpoint saves
+        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
+
+    @torch.no_grad()
+    def encode(self, data: "Dataset", index: Tensor) -> Tensor:
+        """The features [N, F] of samples [N], with the encoder in eval mode."""
+        self.encoder.eval()
+        features = self.linear.weight.new_empty(len(index), self.linear.in_features)
+        for at in tqdm(range(0, len(index), 256), "encoding", leave=False, unit="batch"):
+            features[at : at + 256] = self.encoder(data.observe(index[at : at + 256]))
+        return features
+
+    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """The inputs are cached features [B, F] or, with the encoder unfrozen, observations."""
+        features = inputs if self.frozen else self.encoder(inputs)
+        return F.cross_entropy(self.linear(features), labels)
+
+    def update(self, data: "Dataset", features: Tensor | None, index: Tensor) -> dict[str, Tensor]:
+        # 1. Predict the action at each sample.
+        inputs = data.observe(index) if features is None else features[index]
+        loss = self.loss_fn(inputs, data.labels[index])
+
+        # 2. Descend.
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return {"losses/cross_entropy": loss.detach()}
+
+
+def score(agent: Agent, data: "Dataset", args: Args) -> dict[str, float]:
+    """The F1 on the test set, beside those of the majority class and of uniform guesses."""
+    train_labels = data.labels[: args.train_size].cpu()
+    test_labels = data.labels[args.train_size :].cpu()
+    test = torch.arange(args.train_size, len(data.labels), device=data.labels.device)
+    predictions = agent.linear(agent.encode(data, test)).argmax(dim=1).cpu()
+    majority = train_labels.bincount().argmax().expand(len(test))
+    guesses = np.random.default_rng(args.seed).integers(agent.linear.out_features, size=len(test))
+    return {
+        "f1": weighted_f1(predictions, test_labels),
+        "f1_majority": weighted_f1(majority, test_labels),
+        "f1_random": weighted_f1(torch.as_tensor(guesses), test_labels),
+    }
+
+
+# --- Training ---
+
+
+def main(args: Args | None = None) -> None:
+    args = args or parse_flags()
+    device = set_up(args)
+    # No TF32: it rounds away much of the little by which a ViT's features differ between frames.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    actions = gym.spaces.flatdim(make_env(args.env_id).action_space)
+    data = Dataset(args, actions, device)
+    agent = Agent(args, actions, device)
+
+    run = Run(args, args.env_id, device, "model.pt")
+    if run.saved and run.saved["data"] != data.checksum:
+        run.fail(f"{data.path} has changed since {run.folder} began; change --run-dir")
+    if run.finished:
+        agent.load_state_dict(run.saved["weights"])
+    elif run.saved:
+        run.restore(agent)
+
+    # 1. Encode the training set once, if the encoder is frozen.
+    features = None
+    if args.freeze_encoder and not run.finished:
+        features = agent.encode(data, torch.arange(args.train_size, device=device))
+
+    # 2. Train. On a GPU, the update is captured once as a CUDA graph, and then replayed.
+    update = Graphed(partial(agent.update, data, features), device, args.cudagraphs)
+    batches = args.train_size // args.batch_size  # in an epoch
+    order = None
+    assert args.epochs is not None
+    for step in run.steps(args.epochs * batches, agent, data=lambda: data.checksum):
+        epoch, batch = divmod(step, batches)
+        if batch == 0 or order is None:  # from the seed and the epoch alone, so that runs resume
+            order = np.random.default_rng([args.seed, epoch]).permutation(args.train_size)
+        first = batch * args.batch_size
+        losses = update(order[first : first + args.batch_size])
+        if run.every(100):
+            run.log(losses | run.speed())
+    if not run.finished:
+        run.save(run.weights, weights=agent.state_dict(), data=data.checksum)
+
+    # 3. Score.
+    outcome = score(agent, data, args)
+    run.log({f"eval/{name}": value for name, value in outcome.items()})
+    summary = "F1 {f1:.4f} (majority class {f1_majority:.4f}, random classifier {f1_random:.4f})"
+    run.finish(summary.format(**outcome), ["gymnasium", "ale-py"], **outcome)
+
+
+# --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
+
+
+class Dataset:
+    """The training observations, then the test ones, from the game's last checkpoint."""
+
+    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
+        game = game_name(args.env_id)
+        gap = max(args.train_size // 10, STACK)  # keeps the test set from copying the training set
+        test_start = args.train_size + gap
+        needed = test_start + args.test_size
+
+        files = list_data(args.data).get(game, {})
+        if not files:
+            problem = f"there is no {args.data / game / 'observation_<N>.gz'}"
+            ask_for_data(problem, game, needed, args.data)
+        if args.checkpoint not in (None, *files):
+            sys.exit(f"error: --checkpoint must be one of {sorted(files)}")
+        self.path = files[max(files) if args.checkpoint is None else args.checkpoint]
+        labels = read_column(self.path, "action")
+
+        rows = min(valid_rows(self.path), needed + needed // 4 + 100)  # some will be padding
+        if args.freeze_encoder:
+            floats = min(needed, rows) * FEATURES[str(args.encoder)]
+        else:
+            floats = args.batch_size * activations(args)
+        require_memory(rows * 84 * 84 + 4 * floats, device, "--train-size or --batch-size")
+        self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
+        starts = read_frames(self.path, self.frames, STACK)
+        if len(starts) < needed:
+            problem = (
+                f"{self.path} gives {len(starts):,} observations, and --train-size, a gap and"
+                f" --test-size need {needed:,}; lower them or change --checkpoint"
+            )
+            ask_for_data(problem, game, needed, Path(f"{args.data.absolute()}-more"))
+
+        starts = np.concatenate([starts[: args.train_size], starts[test_start:needed]])
+        labelled_frame = STACK - 1 if args.label == "newest" else 0
+        labels = labels[starts + labelled_frame]
+        if not np.isin(labels, range(actions)).all():
+            sys.exit(f"error: {beside(self.path, 'action')} has actions beyond {game}'s {actions}")
+        self.checksum = zlib.crc32(starts.tobytes() + labels.tobytes())
+        self.labels = torch.as_tensor(labels.astype(np.int64), device=device)
+        self.stacks = torch.as_tensor(starts[:, None] + np.arange(STACK), device=device)
+
+    def observe(self, index: Tensor) -> Tensor:
+        """Samples [B] as pixels [B, STACK, 84, 84] in [0, 1]."""
+        return self.frames[self.stacks[index]] / 255
+
+
+def ask_for_data(problem: str, game: str, samples: int, folder: Path) -> NoReturn:
+    steps = samples + samples // 12 + 10  # the first steps of each game make no sample
+    flags = ["--env-id", game, "--save-replay", str(folder), "--encoder", "der"]
+    command = shlex.join(["python", "rainbow_vit_atari.py", *flags, "--collect-steps", str(steps)])
+    sys.exit(f"error: {problem}. To make data:\n{command}")
 
 
 def list_data(data: Path) -> dict[str, dict[int, Path]]:
@@ -145,14 +319,16 @@ def list_data(data: Path) -> dict[str, dict[int, Path]]:
     for pattern in "*/observation_*.gz", "*/*/replay_logs/$store$_observation_ckpt.*.gz":
         for path in sorted(data.glob(pattern)):
             with suppress(ValueError):  # not a game's folder, or not a checkpoint's name
-                number = int(re.split(r"[._]", path.stem)[-1])
-                files = found.setdefault(game_name(path.relative_to(data).parts[0]), {})
+                number = int(path.stem.replace(".", "_").split("_")[-1])
+                game = game_name(path.relative_to(data).parts[0])
+                files = found.setdefault(game, {})
                 if all(other.parent == path.parent for other in files.values()):
                     files[number] = path
     return found
 
 
 def beside(observations: Path, field: str) -> Path:
+    """The file of another field, such as the actions, that goes with an observation file."""
     name = observations.name.replace("observation", field)
     return observations.with_name(name.replace("$store$_add_count", "add_count"))
 
@@ -162,8 +338,12 @@ def unpack(path: Path) -> Iterator[gzip.GzipFile]:
     try:
         with gzip.open(path) as file:
             yield file
-    except (OSError, EOFError, ValueError, TypeError, SyntaxError, TokenError, zlib.error) as error:
-        sys.exit(f"error: cannot read {path}; replace it ({error})")
+    except FileNotFoundError:
+        sys.exit(f"error: there is no {path}, which this script needs")
+    except (EOFError, zlib.error) as error:
+        sys.exit(f"error: {path} is damaged; replace it ({error})")
+    except (OSError, ValueError, TypeError, SyntaxError, TokenError) as error:
+        sys.exit(f"error: cannot read {path} as DQN Replay data, a gzipped .npy ({error})")
 
 
 def read_header(file: gzip.GzipFile) -> int:
@@ -182,9 +362,7 @@ def read_column(observations: Path, field: str) -> np.ndarray:
     with unpack(beside(observations, field)) as file:
         column = np.lib.format.read_array(file)
         if column.shape != (rows,):
-            raise ValueError(
-                f"its shape is {column.shape}, but {observations.name} has {rows} rows"
-            )
+            raise ValueError(f"its shape is {column.shape}; {observations.name} has {rows} rows")
     return column
 
 
@@ -192,111 +370,107 @@ def valid_rows(observations: Path) -> int:
     """Dopamine saved its whole ring: the rows that it had not filled, and the last, are stale."""
     with unpack(observations) as file:
         rows = read_header(file)
-    rows -= rows == 1_000_000
+    if rows == 1_000_000:
+        rows -= 1
     if beside(observations, "add_count").exists():
         with unpack(beside(observations, "add_count")) as file:
-            rows = int(np.clip(np.lib.format.read_array(file).item(), 0, rows))
+            added = np.lib.format.read_array(file).item()
+            rows = int(np.clip(added, 0, rows))
     return rows
 
 
 def read_frames(observations: Path, out: Tensor, span: int) -> np.ndarray:
     """Streams a file's first rows into `out`, and returns where `span` rows make one sample."""
-    terminal, blank = np.zeros(len(out), bool), np.zeros(len(out), bool)
+    terminal = np.zeros(len(out), bool)
     if beside(observations, "terminal").exists():
         terminal = read_column(observations, "terminal")[: len(out)] > 0
+    blank = np.zeros(len(out), bool)
     with unpack(observations) as file:
         read_header(file)
         for at in tqdm(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
-            chunk = np.empty(out[at : at + 1000].shape, np.uint8)
+            rows = slice(at, at + 1000)
+            chunk = np.empty(out[rows].shape, np.uint8)
             if file.readinto(chunk.data.cast("B")) < chunk.size:
                 raise EOFError("it is cut short")
-            out[at : at + 1000] = torch.from_numpy(chunk)
-            blank[at : at + 1000] = ~chunk.any((1, 2))
+            out[rows] = torch.from_numpy(chunk)
+            blank[rows] = ~chunk.any(axis=(1, 2))
         file.read(1)  # at the end of the file, this checks its CRC
     return whole_spans(blank, terminal, span)
 
 
 def whole_spans(blank: np.ndarray, terminal: np.ndarray, span: int) -> np.ndarray:
     """The first rows of all runs of `span` rows that lie in one game and hold no padding."""
-    stretch = np.cumsum(blank | terminal) - (blank | terminal)
+    ends = blank | terminal
+    ends_before = np.cumsum(ends) - ends  # equal for two rows with no end between them
     first = np.arange(len(blank) - span + 1)
-    return first[(stretch[first] == stretch[first + span - 1]) & ~blank[first + span - 1]]
+    last = first + span - 1
+    return first[(ends_before[first] == ends_before[last]) & ~blank[last]]
 
 
-class Dataset:
-    """The training observations, then the test ones, from the game's last checkpoint."""
+def game_name(text: str) -> str:
+    """KungFuMaster, from kung_fu_master, ALE/KungFuMaster-v5, KungFuMasterNoFrameskip-v4, ..."""
+    names = [id.removeprefix("ALE/").removesuffix("-v5") for id in gym.registry if "ALE/" in id]
+    games = {name.lower(): name for name in names}
+    key = re.sub(r"^ale/|noframeskip|deterministic|-v\d$|[\W_]", "", text.strip().lower())
+    if key not in games:
+        nearest = difflib.get_close_matches(key, games, n=1, cutoff=0)[0]
+        raise ValueError(f"unknown game {text!r}; the nearest is {games[nearest]}")
+    return games[key]
 
-    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
-        game = game_name(args.env_id)
-        test_start = args.train_size + max(args.train_size // 10, STACK)  # after a gap
-        needed = test_start + args.test_size
 
-        def ask_for_data(problem: str, folder: Path) -> None:
-            flags = ["--env-id", game, "--save-replay", str(folder), "--encoder", "der"]
-            command = shlex.join([*flags, "--collect-steps", str(needed + needed // 12 + 10)])
-            sys.exit(f"error: {problem}. To make data:\npython rainbow_vit_atari.py {command}")
-
-        if not (files := list_data(args.data).get(game, {})):
-            ask_for_data(f"there is no {args.data / game / 'observation_<N>.gz'}", args.data)
-        if args.checkpoint not in (None, *files):
-            sys.exit(f"error: --checkpoint must be one of {sorted(files)}")
-        self.path = files[max(files) if args.checkpoint is None else args.checkpoint]
-        labels = read_column(self.path, "action")
-        rows = min(valid_rows(self.path), needed + needed // 4 + 100)  # some will be padding
-        work = 4 * FEATURES[str(args.encoder)] * min(needed, rows)  # the cached features
-        if not args.freeze_encoder:  # roughly, the activations
-            work = args.batch_size * (20_000_000 if args.encoder in ("vit", "resnet") else 200_000)
-        require_memory(rows * 84 * 84 + work, device, "--train-size or --batch-size")
-        self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
-        starts = read_frames(self.path, self.frames, STACK)
-        if len(starts) < needed:
-            ask_for_data(
-                f"{self.path} gives {len(starts):,} observations, and --train-size, a gap and"
-                f" --test-size need {needed:,}; lower them or change --checkpoint",
-                Path(f"{args.data.absolute()}-more"),
-            )
-
-        starts = np.concatenate([starts[: args.train_size], starts[test_start:needed]])
-        labels = labels[starts + (STACK - 1 if args.label == "newest" else 0)]
-        if not np.isin(labels, range(actions)).all():
-            sys.exit(f"error: {beside(self.path, 'action')} has actions beyond {game}'s {actions}")
-        self.checksum = zlib.crc32(starts.tobytes() + labels.tobytes())
-        self.labels = torch.as_tensor(labels.astype(np.int64), device=device)
-        self.stacks = torch.as_tensor(starts[:, None] + np.arange(STACK), device=device)
-
-    def observe(self, index: Tensor) -> Tensor:
-        """Samples [B] as pixels [B, STACK, 84, 84] in [0, 1]."""
-        return self.frames[self.stacks[index]] / 255
+def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
+    """A whole game in grey 84x84 frames, with the minimal action set and unclipped rewards."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    env = gym.make(
+        f"ALE/{game_name(env_id)}-v5",
+        frameskip=1,
+        repeat_action_probability=sticky,
+        max_num_frames_per_episode=MAX_FRAMES,
+        obs_type="grayscale",
+        render_mode="rgb_array",
+    )
+    has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+    noop_max = NOOP_MAX if has_noop else 0
+    return gym.wrappers.AtariPreprocessing(env, noop_max=noop_max, frame_skip=FRAME_SKIP)
 
 
 # --- Encoders (Table 7), with the authors' parameter names ---
 
-
-def bf16(x: Tensor) -> torch.autocast:
-    """Mixed precision, if x is on a GPU that has it."""
-    enabled = x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8
-    return torch.autocast("cuda", torch.bfloat16, enabled, cache_enabled=False)
+# ViT-tiny (Touvron et al., 2021).
+VIT_WIDTH = 192
+VIT_HEADS = 3
+VIT_DEPTH = 12
+PATCH_SIZE = 8  # the default, from Table 1
+FEATURES = {"vit": VIT_WIDTH, "resnet": 512 * 6 * 6, "nature": 64 * 7 * 7, "der": 64 * 3 * 3}
 
 
 class Block(nn.Module):
-    """A pre-norm transformer block: width 192, 3 heads."""
+    """A pre-norm transformer block."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(192, eps=1e-6), nn.LayerNorm(192, eps=1e-6)
-        self.attn = nn.ModuleDict({"qkv": nn.Linear(192, 3 * 192), "proj": nn.Linear(192, 192)})
-        self.mlp = nn.Sequential(
-            OrderedDict(fc1=nn.Linear(192, 768), gelu=nn.GELU(), fc2=nn.Linear(768, 192))
-        )
+        self.norm1 = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
+        self.norm2 = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
+        self.attn = nn.ModuleDict()
+        self.attn["qkv"] = nn.Linear(VIT_WIDTH, 3 * VIT_WIDTH)
+        self.attn["proj"] = nn.Linear(VIT_WIDTH, VIT_WIDTH)
+        self.mlp = nn.Sequential()
+        self.mlp.add_module("fc1", nn.Linear(VIT_WIDTH, 4 * VIT_WIDTH))
+        self.mlp.add_module("gelu", nn.GELU())
+        self.mlp.add_module("fc2", nn.Linear(4 * VIT_WIDTH, VIT_WIDTH))
         self.drop_path: nn.Module = nn.Identity()  # DINO's student puts stochastic depth here
 
-    def qkv(self, x: Tensor) -> Tensor:  # [B, T, 192] -> [3, B, heads, T, 64]
-        return self.attn["qkv"](self.norm1(x)).unflatten(2, (3, 3, 64)).permute(2, 0, 3, 1, 4)
+    def qkv(self, x: Tensor) -> Tensor:
+        """Queries, keys and values: [B, T, F] -> [3, B, heads, T, F / heads]."""
+        qkv = self.attn["qkv"](self.norm1(x))
+        qkv = qkv.unflatten(2, (3, VIT_HEADS, -1))  # [B, T, (q, k, v), heads, F / heads]
+        return qkv.permute(2, 0, 3, 1, 4)
 
     def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
-        """[B, T, 192] -> the same, or only its first `keep` tokens."""
+        """[B, T, F] -> the same, or only its first `keep` tokens."""
         q, k, v = self.qkv(x)
-        attended = F.scaled_dot_product_attention(q[:, :, :keep], k, v).transpose(1, 2).flatten(2)
+        attended = F.scaled_dot_product_attention(q[:, :, :keep], k, v)
+        attended = attended.transpose(1, 2).flatten(2)  # the heads side by side: [B, T, F]
         x = x[:, :keep] + self.drop_path(self.attn["proj"](attended))
         return x + self.drop_path(self.mlp(self.norm2(x)))
 
@@ -307,36 +481,43 @@ class ViT(nn.Module):
     def __init__(self, patch_size: int) -> None:
         super().__init__()
         self.grid = 224 // patch_size
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, 192))
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + self.grid**2, 192))
-        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, 192, patch_size, patch_size)})
-        self.blocks = nn.ModuleList(Block() for _ in range(12))
-        self.norm = nn.LayerNorm(192, eps=1e-6)
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, VIT_WIDTH))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + self.grid**2, VIT_WIDTH))
+        self.patch_embed = nn.ModuleDict()
+        self.patch_embed["proj"] = nn.Conv2d(3, VIT_WIDTH, patch_size, stride=patch_size)
+        self.blocks = nn.ModuleList(Block() for _ in range(VIT_DEPTH))
+        self.norm = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=0.02)
                 nn.init.zeros_(layer.bias)
 
     def positions(self, side: int) -> Tensor:
-        """The table P resampled to side x side patches, as W P W^T: [1, 1 + side^2, 192]."""
+        """The table resampled to side x side patches: [1, 1 + side^2, F].
+
+        Resampling is linear, so it is one matrix, found by resampling the identity, on each axis.
+        """
         eye = torch.eye(self.grid, device=self.pos_embed.device)[None, None]
         scale = ((side + 0.1) / self.grid, 1.0)  # the 0.1 is the authors', and shifts the samples
-        w = F.interpolate(eye, scale_factor=scale, mode="bicubic")[0, 0]  # [side, grid]
-        table = w @ (w @ self.pos_embed[0, 1:].view(self.grid, -1)).view(side, self.grid, 192)
-        return torch.cat([self.pos_embed[:, :1], table.view(1, -1, 192)], 1)
+        resample = F.interpolate(eye, scale_factor=scale, mode="bicubic")[0, 0]  # [side, grid]
+        table = resample @ self.pos_embed[0, 1:].view(self.grid, -1)  # [side, grid * F]
+        table = resample @ table.view(side, self.grid, VIT_WIDTH)  # [side, side, F]
+        return torch.cat([self.pos_embed[:, :1], table.view(1, -1, VIT_WIDTH)], dim=1)
 
     def tokens(self, obs: Tensor) -> Tensor:
-        """What the last block reads: [B, 3, H, H] -> [B, T, 192], the class token first."""
-        patches = self.patch_embed["proj"](obs)
-        x = torch.cat([self.cls_token.expand(len(obs), 1, 192), patches.flatten(2).mT.float()], 1)
-        x = x + self.positions(patches.shape[-1])
+        """What the last block reads: [B, 3, H, H] -> [B, T, F], the class token first."""
+        patches = self.patch_embed["proj"](obs)  # [B, F, side, side]
+        class_token = self.cls_token.expand(len(obs), 1, VIT_WIDTH)
+        x = torch.cat([class_token, patches.flatten(2).mT.float()], dim=1)
+        x = x + self.positions(side=patches.shape[-1])
         for block in self.blocks[:-1]:
             x = block(x)
         return x
 
     def forward(self, obs: Tensor) -> Tensor:
-        with bf16(obs):
-            return self.norm(self.blocks[-1](self.tokens(obs), keep=1)[:, 0])
+        """The representation is the class token, so the last block computes no other."""
+        class_token = self.blocks[-1](self.tokens(obs), keep=1)[:, 0]
+        return self.norm(class_token)
 
 
 class InvertedResidual(nn.Module):
@@ -344,18 +525,26 @@ class InvertedResidual(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
+        self.downsample: nn.Module = nn.Identity()
+        if stride > 1:
+            self.downsample = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1)
         wide = 2 * inputs
-        self.downsample = nn.Conv2d(inputs, outputs, 3, stride, 1) if stride > 1 else nn.Identity()
         self.conv = nn.Sequential(
-            *(nn.Conv2d(inputs, wide, 1), nn.BatchNorm2d(wide), nn.ReLU()),
-            *(nn.Conv2d(wide, wide, 3, stride, 1, groups=wide), nn.BatchNorm2d(wide), nn.ReLU()),
-            *(nn.Conv2d(wide, outputs, 1), last := nn.BatchNorm2d(outputs)),
+            nn.Conv2d(inputs, wide, kernel_size=1),
+            nn.BatchNorm2d(wide),
+            nn.ReLU(),
+            nn.Conv2d(wide, wide, kernel_size=3, stride=stride, padding=1, groups=wide),
+            nn.BatchNorm2d(wide),
+            nn.ReLU(),
+            nn.Conv2d(wide, outputs, kernel_size=1),
+            last_norm := nn.BatchNorm2d(outputs),
         )
-        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last_norm.weight)  # so that the block starts as its shortcut
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out")
-                layer.weight.data *= 1 if layer is self.downsample else 12**-0.25
+                if layer is not self.downsample:
+                    layer.weight.data *= 12**-0.25  # the authors' scale, for 12 blocks
 
     def forward(self, x: Tensor) -> Tensor:
         return self.downsample(x) + self.conv(x)
@@ -365,59 +554,89 @@ class ResNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential()
-        for inputs, outputs in (3, 64), (64, 128), (128, 256), (256, 512):
-            shapes = (inputs, outputs, 2), (outputs, outputs, 1), (outputs, outputs, 1)
-            self.layers.append(nn.Sequential(*(InvertedResidual(*shape) for shape in shapes)))
+        for inputs, outputs in itertools.pairwise([3, 64, 128, 256, 512]):
+            group = nn.Sequential(
+                InvertedResidual(inputs, outputs, stride=2),
+                InvertedResidual(outputs, outputs, stride=1),
+                InvertedResidual(outputs, outputs, stride=1),
+            )
+            self.layers.append(group)
 
     def forward(self, obs: Tensor) -> Tensor:
-        with bf16(obs):
-            return self.layers(obs).flatten(1).float()
-
-
-FEATURES = {"vit": 192, "resnet": 512 * 6 * 6, "nature": 64 * 7 * 7, "der": 64 * 3 * 3}
+        return self.layers(obs).flatten(1)
 
 
 def make_encoder(name: str | None, patch_size: int | None) -> tuple[nn.Module, int]:
     """An encoder from [B, 3, 84, 84] in [0, 1] to [B, F], and its F."""
     if name == "vit":
-        return ViT(patch_size or 8), FEATURES[name]
+        return ViT(PATCH_SIZE if patch_size is None else patch_size), FEATURES[name]
     if name == "resnet":
         return ResNet(), FEATURES[name]
-    nature, der = [(3, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)], [(3, 32, 5, 5), (32, 64, 5, 5)]
-    encoder = nn.Sequential()
-    for inputs, outputs, kernel, stride in nature if name == "nature" else der:
-        encoder.extend([nn.Conv2d(inputs, outputs, kernel, stride), nn.ReLU()])
-    return encoder.append(nn.Flatten()), FEATURES[str(name)]
+    if name == "nature":  # Mnih et al., 2015
+        nature = nn.Sequential(
+            nn.Conv2d(3, 32, kernel_size=8, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, kernel_size=4, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(64, 64, kernel_size=3, stride=1),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
+        return nature, FEATURES[name]
+    if name == "der":  # van Hasselt et al., 2019
+        der = nn.Sequential(
+            nn.Conv2d(3, 32, kernel_size=5, stride=5),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, kernel_size=5, stride=5),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
+        return der, FEATURES[name]
+    raise ValueError(f"make_encoder has no branch for {name!r}")
+
+
+def encoder_label(args: Args) -> str:
+    """Completes --encoder and --patch-size, and names them: vit, vit10, resnet, ..."""
+    if args.encoder is None:
+        args.encoder = "vit"
+    if args.encoder == "vit" and args.patch_size is None:
+        args.patch_size = PATCH_SIZE
+    if args.patch_size and (args.encoder != "vit" or args.patch_size > 84):
+        raise ValueError("--patch-size needs --encoder vit, and is at most 84")
+    if args.patch_size in (None, PATCH_SIZE):
+        return args.encoder
+    return f"{args.encoder}{args.patch_size}"
+
+
+def activations(args: Args) -> int:
+    """About how many numbers the encoder keeps for the backward pass of one image."""
+    if args.patch_size:
+        tokens = 1 + (84 // args.patch_size) ** 2
+        return VIT_DEPTH * 16 * tokens * VIT_WIDTH  # a block keeps 16 times its input
+    return 6_000_000 if args.encoder == "resnet" else 50_000
 
 
 def read_encoder(path: Path) -> tuple[dict[str, Tensor], str, int | None, str]:
     """A file's weights, the encoder and patch size that they fit exactly, and their method."""
     saved = load(path)
-    weights = saved.get("weights", {}) if "script" in saved else saved
+    weights = saved.get("weights", {}) if "script" in saved else saved  # ours, or a state dict
     shapes = {key: getattr(value, "shape", None) for key, value in weights.items()}
-    patch_size = (shapes.get("patch_embed.proj.weight") or [None])[-1]
-    misfits = {}
+    patch_shape = shapes.get("patch_embed.proj.weight")
+    patch_size = patch_shape[-1] if patch_shape else None
+
+    misfits = {}  # for each encoder, the keys that are missing, extra or of another shape
     for name in FEATURES:
         with torch.device("meta"):
-            expected = make_encoder(name, patch_size)[0].state_dict()
-        misfits[name] = shapes.items() ^ {key: x.shape for key, x in expected.items()}.items()
-        if not misfits[name]:
-            if not all(x.isfinite().all() for x in weights.values()):
-                raise ValueError(f"{path} holds weights that are not finite")
-            return weights, name, patch_size, saved.get("method", path.stem)
-    name = "vit" if patch_size else min(misfits, key=lambda name: len(misfits[name]))
-    key = min(str(key) for key, _ in misfits[name])
-    raise ValueError(f"{path} fits no encoder: the nearest, {name}, differs at {key!r}")
-
-
-def encoder_label(args: Args) -> str:
-    """Completes --encoder and --patch-size, and names them: vit, vit10, resnet, ..."""
-    args.encoder = args.encoder or "vit"
-    if args.encoder == "vit":
-        args.patch_size = args.patch_size or 8
-    if args.patch_size and (args.encoder != "vit" or args.patch_size > 84):
-        raise ValueError("--patch-size needs --encoder vit, and is at most 84")
-    return f"{args.encoder}{'' if args.patch_size in (None, 8) else args.patch_size}"
+            encoder, _ = make_encoder(name, patch_size)
+        expected = {key: value.shape for key, value in encoder.state_dict().items()}
+        misfits[name] = [str(key) for key, _ in shapes.items() ^ expected.items()]
+    nearest = "vit" if patch_size else min(misfits, key=lambda name: len(misfits[name]))
+    if misfits[nearest]:
+        key = min(misfits[nearest])
+        raise ValueError(f"{path} fits no encoder: the nearest, {nearest}, differs at {key!r}")
+    if not all(x.isfinite().all() for x in weights.values()):
+        raise ValueError(f"{path} holds weights that are not finite")
+    return weights, nearest, patch_size, saved.get("method", path.stem)
 
 
 def pretrained_label(args: Args) -> str:
@@ -426,108 +645,126 @@ def pretrained_label(args: Args) -> str:
         return encoder_label(args)
     _, name, patch_size, method = read_encoder(args.pretrained)
     for key, found in {"encoder": name, "patch_size": patch_size}.items():
-        if (given := getattr(args, key)) not in (None, found):
+        given = getattr(args, key)
+        if given not in (None, found):
             raise ValueError(f"{flag(key)} is {given}, but in {args.pretrained} it is {found}")
         setattr(args, key, found)
     return f"{encoder_label(args)}-{method}"
 
 
-# --- The probe ---
+# --- Checking the flags ---
 
 
-def weighted_f1(predictions: Tensor, labels: Tensor) -> float:
-    """Each class's F1, averaged with the weight of its share of the labels."""
-    classes = labels.unique()[:, None]
-    predicted, true = predictions == classes, labels == classes  # [A, N]
-    f1 = 2 * (predicted & true).sum(1) / (predicted.sum(1) + true.sum(1))
-    return float((f1 * true.sum(1)).sum() / len(labels))
+def check_args(args: Args) -> None:
+    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    require_positive(args, "train_size", "test_size", "epochs", "batch_size", "learning_rate")
+    require_positive(args, "patch_size", "checkpoint_every")
+    require_positive(args, "seed", "checkpoint", or_zero=True)
+    if args.train_size < args.batch_size:
+        raise ValueError("--train-size must be at least --batch-size")
+
+    args.env_id = f"{game_name(args.env_id)}NoFrameskip-v4"
+    args.run_dir = as_path(args.run_dir)
+    args.data = as_path(args.data)
+    args.pretrained = as_path(args.pretrained)
+    label = pretrained_label(args)
+    if not args.exp_name:
+        args.exp_name = f"probe-{label}"
+        if not args.freeze_encoder:
+            args.exp_name += "-unfrozen"
+        if args.label == "oldest":
+            args.exp_name += "-oldest"
 
 
-class Agent(nn.Module):
-    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
-        super().__init__()
-        self.frozen = args.freeze_encoder
-        self.encoder, features = make_encoder(args.encoder, args.patch_size)
-        if args.pretrained:
-            self.encoder.load_state_dict(read_encoder(args.pretrained)[0])
-        self.linear = nn.Linear(features, actions)
-        self.to(device)
-        trained = self.linear if self.frozen else self
-        self.optimizers = [torch.optim.SGD(trained.parameters(), args.learning_rate, momentum=0.9)]
-        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
+def parse_flags() -> Args:
+    """Reads the command line. A command, unlike a caller of main, wants no tracebacks."""
 
-    @torch.no_grad()
-    def encode(self, data: Dataset, index: Tensor) -> Tensor:
-        """The features [N, F] of samples [N], with the encoder in eval mode."""
-        self.encoder.eval()
-        features = self.linear.weight.new_empty(len(index), self.linear.in_features)
-        for at in tqdm(range(0, len(index), 256), "encoding", leave=False, unit="batch"):
-            features[at : at + 256] = self.encoder(data.observe(index[at : at + 256]))
-        return features
+    def thread_failed(failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, OSError):  # TensorBoard passes those on to Run
+            threading.__excepthook__(failure)
 
-    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self.linear(inputs if self.frozen else self.encoder(inputs)), labels)
-
-    def update(self, data: Dataset, features: Tensor | None, index: Tensor) -> dict[str, Tensor]:
-        inputs = data.observe(index) if features is None else features[index]
-        loss = self.loss_fn(inputs, data.labels[index])
-        self.optimizers[0].zero_grad()
-        loss.backward()
-        self.optimizers[0].step()
-        return {"losses/cross_entropy": loss.detach()}
-
-
-# --- Plumbing, the same in every script ---
-
-SCRIPT = Path(__file__).stem
-FORMAT = 1  # of every file written
-# Flags that do not change what is learnt, and so may differ when a run is resumed.
-FREE_FLAGS = (
-    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
-    r"|capture_video|dormant_threshold|save_replay|collect_steps"
-)
+    threading.excepthook = thread_failed
+    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))
+    return tyro.cli(Args)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
-    """Numbers must be finite and positive, apart from the flags that the two patterns match."""
-    for name, value in asdict(args).items():
-        if isinstance(value, Path):
-            setattr(args, name, Path(os.path.expanduser(value)))
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            zero = re.fullmatch(may_be_zero, name)
-            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
-            if not (0 < value <= most or (zero and value == 0)):
-                raise ValueError(f"{flag(name)} must be in {'[' if zero else '('}0, {most}]")
+def as_path(value: Any) -> Any:
+    """Saved flags hold their paths as text. None stays None."""
+    return None if value is None else Path(os.path.expanduser(value))
+
+
+def require_positive(args: Args, *names: str, or_zero: bool = False, most: int = 2**31 - 1) -> None:
+    """Refuses a flag outside (0, most], or [0, most]. One that is None passes."""
+    for name in names:
+        value = getattr(args, name)
+        if value is None or 0 < value <= most or (or_zero and value == 0):
+            continue
+        bracket = "[" if or_zero else "("
+        raise ValueError(f"{flag(name)} must be in {bracket}0, {most}]")
+
+
+# --- Plumbing, the same in every script: the device and CUDA graphs ---
+
+
+def gpu_problem() -> str:
+    """Why the GPU cannot be used, and the cure. Empty if it can, or if there is none."""
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        return "This PyTorch was built without CUDA. Install one of its CUDA builds."
+    try:
+        if torch.cuda.device_count() > 0:  # it counts even a card whose driver is too old
+            torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        return (
+            f"{str(error).splitlines()[0]}\nAn old driver, or 'no kernel image', needs a PyTorch"
+            " built for it. The CUDA 12.6 build serves drivers from 525 on, and a V100 or P100."
+        )
+    return ""
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch and picks the device."""
+    """Seeds torch, and picks and tunes the device."""
     torch.manual_seed(args.seed)
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.set_float32_matmul_precision("high")  # TF32
-    return torch.device("cuda")
+    if args.cuda and (problem := gpu_problem()):
+        if torch.cuda.is_available():
+            sys.exit(f"error: the GPU cannot be used; mend it, or pass --no-cuda.\n{problem}")
+        rule = "!" * 80
+        warning = "WARNING: the GPU cannot be used, so this runs on the CPU, many times slower."
+        print(rule, warning, problem, rule, sep="\n", file=sys.stderr)
+
+    if args.cuda and torch.cuda.is_available():
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.backends.cudnn.benchmark = not args.torch_deterministic
+        torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        return torch.device("cuda")
+
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    return torch.device("cpu")
 
 
 def memory_of(device: torch.device) -> float:
     """The bytes that data may take on a device, leaving some for the work."""
     if device.type == "cuda":
-        return 0.9 * torch.cuda.mem_get_info()[0]
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return 0.9 * (torch.cuda.mem_get_info()[0] + cached)
     return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def require_memory(size: int, device: torch.device, flags: str) -> None:
-    if size > (room := memory_of(device)):
+    """Announces what fits too, since a cluster's own limit kills without a word."""
+    room = memory_of(device)
+    if size > room:
         sys.exit(
             f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
             f" {room / 1e9:.1f}; lower {flags}"
         )
+    print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
 class Graphed:
@@ -538,16 +775,15 @@ class Graphed:
     """
 
     def __init__(self, function: Callable, device: torch.device, enabled: bool) -> None:
-        self.function, self.device, self.calls = function, device, 0
+        self.function = function
+        self.device = device
         self.stream = torch.cuda.Stream() if enabled and device.type == "cuda" else None
         self.inputs: list[Tensor] = []
+        self.calls = 0
 
     def __call__(self, *values: Any) -> Any:
+        self.copy_in([torch.as_tensor(value) for value in values])
         self.calls += 1
-        tensors = [torch.as_tensor(value) for value in values]
-        self.inputs = self.inputs or [torch.empty_like(x, device=self.device) for x in tensors]
-        for fixed, x in zip(self.inputs, tensors, strict=True):
-            fixed.copy_(x.pin_memory() if fixed.is_cuda and x.is_cpu else x, non_blocking=True)
         if self.stream is None:
             return self.function(*self.inputs)
         if self.calls <= 3:  # real calls, in which libraries and optimisers allocate their state
@@ -557,6 +793,7 @@ class Graphed:
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
         if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+            gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
                 with torch.cuda.graph(self.graph, stream=self.stream):
@@ -566,89 +803,251 @@ class Graphed:
         self.graph.replay()
         return self.outputs
 
+    def copy_in(self, tensors: list[Tensor]) -> None:
+        """A graph reads fixed tensors. A value that they cannot hold (0.5 after 0) starts anew."""
+        fits = len(tensors) == len(self.inputs) and all(
+            x.shape == fixed.shape and torch.promote_types(x.dtype, fixed.dtype) == fixed.dtype
+            for fixed, x in zip(self.inputs, tensors, strict=True)
+        )
+        if not fits:
+            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
+            self.calls = 0
+        for fixed, x in zip(self.inputs, tensors, strict=True):
+            if fixed.is_cuda and x.is_cpu:
+                x = x.pin_memory()  # so that the copy does not wait for the GPU
+            fixed.copy_(x, non_blocking=True)
+
+
+# --- Plumbing, the same in every script: files and the run folder ---
+
+SCRIPT = Path(__file__).stem
+FORMAT = 1  # of every file written
+# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+FREE_FLAGS = (
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
+    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+"
+)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
     if not path.is_file():
         sys.exit(f"error: {path} is not a file")
+    if not os.access(path, os.R_OK):
+        sys.exit(f"error: you have no permission to read {path}")
     try:
         saved = dict(torch.load(path, "cpu", weights_only=True))
     except Exception:  # torch.load has no error type of its own
-        sys.exit(f"error: {path} is damaged or not a file of weights; replace it")
-    if saved.get("format", FORMAT) not in range(1, FORMAT + 1):
+        with path.open("rb") as file:  # torch.save writes a zip archive
+            cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
+        if cut_short:
+            sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
+        sys.exit(
+            f"error: {path} is not a dictionary of tensors, as torch.save makes of a state_dict"
+        )
+    if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
 
 
+def sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def make_folder(folder: Path, what: str, option: str) -> None:
+    try:
+        for path in folder, *folder.parents:
+            if path.is_symlink() and not path.exists():
+                sys.exit(f"error: {path} links to the missing {path.readlink()}; make that folder")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"error: cannot write {what} ({error}); change {option}")
+
+
 def new_folder(name: str) -> Path:
     """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    make_folder(Path("runs"), "the run folder", "--run-dir")
+    name = name.replace("/", "-").replace("\\", "-")
     while True:
-        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
+        folder = Path("runs", f"{name}__{int(time.time())}")
         with suppress(FileExistsError):
-            folder.mkdir(parents=True)
+            folder.mkdir()
             return folder
         time.sleep(0.2)
+
+
+def flags_of(args: Args) -> dict[str, Any]:
+    """The flags as they are saved: paths become text, and tuples lists."""
+    return json.loads(json.dumps(asdict(args), default=str))
+
+
+def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{flag(name)} was {value}"
+        for name, value in before.items()
+        if value != now.get(name) and not re.fullmatch(FREE_FLAGS, name)
+    ]
+
+
+def markdown_table(flags: dict[str, Any]) -> str:
+    escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
+    rows = [f"|{name}|{str(value).translate(escapes)}|" for name, value in flags.items()]
+    return "\n".join(["|flag|value|", "|-|-|", *rows])
+
+
+def start_tracking(args: Args, run_id: str) -> Any:
+    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
+    try:
+        import wandb
+    except ModuleNotFoundError:
+        sys.exit("error: --track needs Weights & Biases; pip install wandb")
+    try:
+        return wandb.init(
+            project=args.wandb_project_name,
+            entity=args.wandb_entity,
+            name=f"{args.exp_name}__{args.seed}",
+            config=flags_of(args),
+            id=run_id,
+            resume="allow",
+            allow_val_change=True,
+            sync_tensorboard=True,
+        )
+    except wandb.Error as error:
+        sys.exit(f"error: --track cannot start ({error}); WANDB_MODE=offline needs no server")
 
 
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
     def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        self.args, self.name = args, name
-        self.flags = json.loads(json.dumps(asdict(args), default=str))
-        try:
-            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
-            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-            self.finished = self.weights.exists()
-            self.saved = self.read(self.weights if self.finished else self.checkpoint)
-            self.step: int = self.saved.get("step", 0)
-            self.writer = SummaryWriter(
-                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
-            )
-        except OSError as error:
-            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
-        self.began = time.time() - self.saved.get("seconds", 0)
-        cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
-        rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
-        self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
+        self.args = args
+        self.name = name
+        self.flags = flags_of(args)
         self.gpu = device.type == "cuda"
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
-        self.training, self.signal = False, 0
+        self.training = False
+        self.signal = 0  # the number of the one that asked for a stop
+        self.resources = ExitStack()  # closed when the run stops, fails or finishes
+        try:
+            self.open_folder(weights)
+            self.open_curves()
+        except BaseException:
+            self.resources.close()
+            raise
         self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
 
+    def open_folder(self, weights: str) -> None:
+        """Takes the folder for this process, and reads what earlier starts left there."""
+        args = self.args
+        try:
+            self.folder = args.run_dir or new_folder(f"{self.name}__{args.exp_name}__{args.seed}")
+            make_folder(self.folder, "the run folder", "--run-dir")
+            lock_file = self.folder.resolve() / ".lock"  # the system unlocks it if we are killed
+            lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
+            lock.acquire()
+        except filelock.Timeout:
+            sys.exit(
+                f"error: another process is running in {self.folder}; wait or change --run-dir"
+            )
+        except OSError as error:
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.resources.callback(lock.release, force=True)
+        self.resources.callback(lock_file.unlink, missing_ok=True)
+
+        self.checkpoint = self.folder / "checkpoint.pt"
+        self.weights = self.folder / weights
+        self.finished = self.weights.exists()
+        self.saved = self.read(self.weights if self.finished else self.checkpoint)
+        self.hashes = self.check_hashes()
+        self.evaluations = self.read_evaluations()
+        self.step: int = self.saved.get("step", 0)
+        self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
+        self.began = time.time() - self.saved.get("seconds", 0)
+        self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+
+    def open_curves(self) -> None:
+        if self.args.track:
+            self.resources.callback(start_tracking(self.args, self.id).finish)
+        with writing(self.folder):  # purge_step hides what was logged after the checkpoint
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
+            self.writer.add_text("hyperparameters", markdown_table(self.flags), self.step)
+
     def read(self, path: Path) -> dict[str, Any]:
         """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not (self.folder / "results.json").exists():
+        foreign = f"error: {self.folder} is not a run of {SCRIPT}.py"
+        if not path.exists():
+            if (self.folder / "results.json").exists():
+                sys.exit(f"{foreign}, or its {self.weights.name} is missing; change --run-dir")
             return {}
-        saved = load(path) if path.exists() else {}
+        saved = load(path)
         if saved.get("script") != SCRIPT:
-            sys.exit(f"error: {self.folder} is not a run of {SCRIPT}.py; change --run-dir")
-        changed = [
-            f"{flag(name)} was {value}"
-            for name, value in saved["args"].items()
-            if value != self.flags.get(name) and not re.fullmatch(FREE_FLAGS, name)
-        ]
+            sys.exit(f"{foreign}; change --run-dir")
+
+        changed = changed_flags(saved["args"], self.flags)
+        if not changed and self.flags.keys() - saved["args"].keys():
+            # The script has gained flags since. For the saved run, they had their defaults.
+            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            changed = changed_flags(flags_of(Args(**kept)), self.flags)
         if changed:
             sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
         return saved
 
-    def restore(self, agent: "Agent") -> None:
+    def check_hashes(self) -> dict[str, Any]:
+        """The hashes of each version of the script that has run here, and of --pretrained."""
+        script = sha256(Path(__file__))
+        path = getattr(self.args, "pretrained", None)
+        pretrained = sha256(path) if path else None
+        if not self.saved:
+            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+
+        first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
+        if first_pretrained not in (None, pretrained):
+            sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
+        scripts = self.saved.get("script_sha256", [None])
+        if script != scripts[-1]:
+            print(
+                f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
+            )
+            scripts = [*scripts, script]
+        return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
+
+    def read_evaluations(self) -> list[dict[str, Any]]:
+        """All that results.json holds now, oldest first."""
+        path = self.folder / "results.json"
+        try:
+            latest = dict(json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            return []
+        except (OSError, TypeError, ValueError) as error:
+            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
+        return [*latest.pop("earlier_evaluations", []), latest]
+
+    def restore(self, agent: Agent) -> None:
         """Goes on from the checkpoint. Call it last: it sets the random generators."""
         agent.load_state_dict(self.saved["agent"])
         for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
@@ -658,65 +1057,120 @@ class Run:
             torch.cuda.set_rng_state(self.saved["cuda_rng"])
 
     def save(self, path: Path, **contents: Any) -> None:
-        header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
-        header |= {"device": self.device_name, "seconds": time.time() - self.began}
+        header = {
+            "format": FORMAT,
+            "script": SCRIPT,
+            "args": self.flags,
+            "step": self.step,
+            "device": self.device_name,
+            "seconds": time.time() - self.began,
+            "run_id": self.id,
+        }
         with atomic(path) as file:
-            torch.save(header | contents, file)
+            torch.save(header | self.hashes | contents, file)
 
-    def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
-        """The steps still to take. Between some, it saves the agent and what `state` returns."""
-        self.training, self.logged = True, (self.step, time.time())
-        bar = partial(tqdm, mininterval=1, miniters=1, smoothing=0.9, disable=self.finished)
-        for step in bar(range(self.step, total), "training", total, initial=self.step):
+    def save_checkpoint(self, agent: Agent, state: dict[str, Any]) -> None:
+        for tensors in agent.state_dict(), state.get("replay", {}):
+            self.check(
+                {name: float(x.sum()) for name, x in tensors.items() if x.is_floating_point()}
+            )
+        with writing(self.folder):
+            self.writer.flush()
+        self.save(
+            self.checkpoint,
+            agent=agent.state_dict(),
+            optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
+            rng=torch.get_rng_state(),
+            cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
+            owes_evaluation=self.owes_evaluation,
+            **state,
+        )
+
+    def steps(self, total: int, agent: Agent, **state: Callable) -> Iterator[int]:
+        """Yields the number of steps taken so far, which is 1 less than self.step, until `total`.
+
+        Between some steps it saves the agent, and whatever the functions in `state` return.
+        """
+        self.total = total
+        self.training = True
+        self.logged = (self.step, time.time())
+        pace: dict[str, Any] = {"mininterval": 1, "miniters": 1, "smoothing": 0.9}
+        remaining = range(self.step, total)
+        self.bar = tqdm(
+            remaining, "training", total, initial=self.step, disable=self.finished, **pace
+        )
+        for step in self.bar:
             self.step = step + 1
             yield step
             stopping = self.signal  # read once: a signal may come at any moment
-            if stopping or self.step % self.args.checkpoint_every == 0 or self.step == total:
-                self.check({"a weight": float(nn.utils.get_total_norm(agent.parameters()))})
-                self.writer.flush()
-                self.save(
-                    self.checkpoint,
-                    agent=agent.state_dict(),
-                    optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
-                    rng=torch.get_rng_state(),
-                    cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
-                    **{name: get() for name, get in state.items()},
-                )
+            if stopping or self.every(self.args.checkpoint_every):
+                self.save_checkpoint(agent, {name: get() for name, get in state.items()})
             if stopping:
+                self.close()
                 break
         self.training = False
         if self.signal:
             self.stop(self.signal)
 
+    def every(self, steps: int) -> bool:
+        """True once in so many steps, and at the last."""
+        return self.step % steps == 0 or self.step == self.total
+
     def stop(self, number: int, _frame: Any = None) -> None:
-        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again."""
+        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again.
+
+        It leaves TensorBoard alone, as the code that it interrupts may hold the writer's lock.
+        """
         self.signal = number
         if not self.training:
-            self.writer.close()
+            self.restore_handlers()
             folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
             command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
             print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
             sys.exit(128 + number)
 
+    def restore_handlers(self) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+
+    def close(self) -> None:
+        with self.resources, writing(self.folder):
+            self.writer.close()
+
+    def fail(self, message: str) -> NoReturn:
+        self.close()
+        self.restore_handlers()
+        sys.exit(f"\nerror: {message}")
+
     def check(self, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                self.writer.close()
-                sys.exit(
-                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
-                    " that. Start a run with a lower --learning-rate"
+                self.fail(
+                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
+                    " Start a run with a lower --learning-rate"
                 )
 
     def log(self, metrics: dict[str, Any]) -> None:
         values = {tag: float(value) for tag, value in metrics.items()}
         self.check(values)
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, self.step)
+        with writing(self.folder):
+            for tag, value in values.items():
+                self.writer.add_scalar(tag, value, self.step)
+        if self.training and "charts/episodic_return" in values:
+            self.bar.set_postfix({"return": values["charts/episodic_return"]}, refresh=False)
+
+    def log_evaluation(self, returns: list[float]) -> None:
+        """An evaluation that a signal has cut short is owed, and done when the run goes on."""
+        self.owes_evaluation = bool(self.signal)
+        if not self.owes_evaluation:
+            self.log({"eval/episodic_return": np.mean(returns)})
 
     def speed(self) -> dict[str, float]:
         """Steps a second since the last call."""
-        (step, then), self.logged = self.logged, (self.step, time.time())
-        return {"charts/SPS": (self.step - step) / (self.logged[1] - then)}
+        last_step, last_time = self.logged
+        now = time.time()
+        self.logged = (self.step, now)
+        return {"charts/SPS": (self.step - last_step) / (now - last_time)}
 
     def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
         results = {
@@ -729,67 +1183,38 @@ class Run:
             "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
             "device": self.saved["device"] if self.finished else self.device_name,
             "seconds": round(time.time() - self.began, 1),
+            **self.hashes,
+            **outcome,
         }
+        results["earlier_evaluations"] = [  # less any that this one only repeats
+            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
+        ]
         with atomic(self.folder / "results.json") as file:
-            file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
+            file.write(json.dumps(results, indent=1).encode() + b"\n")
         for path in self.checkpoint, *self.folder.glob(".*.partial"):
             path.unlink(missing_ok=True)
-        self.writer.close()
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
+        self.close()
+        self.restore_handlers()
         print(f"{summary}\nRun folder: {self.folder}")
 
 
-# --- Evaluation and training ---
+# --- Unused here, and kept for programs that import them ---
 
 
-def score(agent: Agent, data: Dataset, args: Args) -> dict[str, float]:
-    """The F1 on the test set, beside those of the majority class and of uniform guesses."""
-    test = torch.arange(args.train_size, len(data.labels), device=data.labels.device)
-    labels = data.labels.cpu()
-    guesses = np.random.default_rng(args.seed).integers(agent.linear.out_features, size=len(test))
-    predictions = {
-        "f1": agent.linear(agent.encode(data, test)).argmax(1).cpu(),
-        "f1_majority": labels[: args.train_size].bincount().argmax().expand(len(test)),
-        "f1_random": torch.as_tensor(guesses),
-    }
-    return {name: weighted_f1(x, labels[args.train_size :]) for name, x in predictions.items()}
+def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
+    """require_positive on every number, with patterns for the flags whose limits differ."""
+    for name, value in asdict(args).items():
+        if isinstance(value, Path):
+            setattr(args, name, as_path(value))
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
+            require_positive(args, name, or_zero=bool(re.fullmatch(may_be_zero, name)), most=most)
 
 
-def main(args: Args | None = None) -> None:
-    args = args or tyro.cli(Args)
-    device = set_up(args)
-    actions = gym.spaces.flatdim(make_env(args.env_id).action_space)
-    data = Dataset(args, actions, device)
-    agent = Agent(args, actions, device)
-
-    run = Run(args, args.env_id, device, "model.pt")
-    if run.saved.get("data", data.checksum) != data.checksum:
-        sys.exit(f"error: {data.path} has changed since {run.folder} began; change --run-dir")
-    if run.finished:
-        agent.load_state_dict(run.saved["weights"])
-    elif run.saved:
-        run.restore(agent)
-    cached = args.freeze_encoder and not run.finished
-    features = agent.encode(data, torch.arange(args.train_size, device=device)) if cached else None
-    update = Graphed(partial(agent.update, data, features), device, args.cudagraphs)
-
-    batches, order = args.train_size // args.batch_size, None
-    total = batches * (args.epochs or 0)
-    for step in run.steps(total, agent, data=lambda: data.checksum):
-        epoch, index = divmod(step, batches)
-        if index == 0 or order is None:
-            order = np.random.default_rng([args.seed, epoch]).permutation(args.train_size)
-        losses = update(order[index * args.batch_size :][: args.batch_size])
-        if run.step % 100 == 0 or run.step == total:
-            run.log(losses | run.speed())
-    if not run.finished:
-        run.save(run.weights, weights=agent.state_dict(), data=data.checksum)
-
-    outcome = score(agent, data, args)
-    run.log({f"eval/{name}": value for name, value in outcome.items()})
-    summary = "F1 {f1:.4f} (majority class {f1_majority:.4f}, random classifier {f1_random:.4f})"
-    run.finish(summary.format(**outcome), ["gymnasium", "ale-py"], **outcome)
+def bf16(x: Tensor) -> torch.autocast:
+    """Mixed precision, if x is on a GPU that has it."""
+    enabled = x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8
+    return torch.autocast("cuda", torch.bfloat16, enabled=enabled, cache_enabled=False)
 
 
 if __name__ == "__main__":

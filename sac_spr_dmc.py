@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11,<3.13"
 # dependencies = [
-#     "dm_control>=1.0.54", "numpy", "pillow", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
+#     "dm_control>=1.0.54", "filelock>=3.15", "numpy", "pillow", "tensorboard", "torch>=2.11",
+#     "tqdm", "tyro>=1.0",
 # ]
 # ///
 """SAC from pixels on DMControl 100k, with SPR, PlayVirtual, Barlow Twins or VICReg.
@@ -15,29 +16,40 @@ Cagatan and Akgun, "Uncovering RL Integration in SSL Loss", https://arxiv.org/ab
     python sac_spr_dmc.py --ssl vicreg --env-id cheetah-run
 
 Shapes: B batch, K jumps, M virtual trajectories, A action dimensions, D latent width, H image side.
+
+The method runs from here to the end of main: settings, equations, networks, Agent and the loop.
+After it come replay, the environment, evaluation and plumbing.
 """
 
 import copy
+import ctypes
 import ctypes.util
 import difflib
+import gc
+import hashlib
 import itertools
 import json
 import math
 import os
+import platform
 import re
 import shlex
+import shutil
 import signal
 import sys
+import threading
 import time
-from collections import OrderedDict
+import uuid
+import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
 
+import filelock
 import numpy as np
 import torch
 import torch._dynamo  # loads triton, which segfaults under Mesa if it comes after dm_control
@@ -48,9 +60,11 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+# --- Settings: those of PlayVirtual's code (Yu et al., 2021), unless noted ---
+
 
 class Variant(NamedTuple):
-    objective: str
+    objective: str  # its branch in Agent.ssl_loss
     predictor: bool
     cycles: bool  # PlayVirtual's backward model and virtual trajectories
 
@@ -76,9 +90,31 @@ TASKS = {
     "walker-walk":       (2, 1e-3),
 }
 # fmt: on
+OTHER_TASKS = (2, 1e-3)  # our choice
+
+# VICReg's own weights in equation 8 (Bardes et al., 2022). Its beta is --covariance-weight.
+VARIANCE_WEIGHT = 25  # alpha
+INVARIANCE_WEIGHT = 25  # gamma
+TARGET_STD = 1  # the variance term pushes each feature's standard deviation up to this
+VARIANCE_EPS = 1e-4  # epsilon, under the square root
+BARLOW_EPS = 1e-5  # of the batch norm in Barlow Twins' code
+
+# PlayVirtual's code: its losses, its augmentation and its SAC.
+NORMALIZE_EPS = 1e-3  # the least length by which an embedding is divided
+CYCLE_WARM_UP = 50_000  # control steps over which the cycle loss's weight rises
+SSL_MAX_GRAD_NORM = 10
+INTENSITY = 0.05  # the standard deviation of the random brightness
 STACK = 3  # frames in an observation
 LATENT = 50  # D
 EPISODE = 1000  # control steps
+LOG_STD_MIN = -10  # of the policy
+LOG_STD_MAX = 2
+ALPHA_START = 0.1  # the entropy's temperature
+ALPHA_RATE = 1e-4  # and its Adam
+ALPHA_BETAS = (0.5, 0.999)
+ACTOR_EVERY = 2  # agent steps between updates of the actor and the targets
+CRITIC_TAU = 0.01  # how far the target Q networks then move
+ENCODER_TAU = 0.05  # and the target encoder and projector
 
 
 @dataclass
@@ -133,7 +169,7 @@ class Args:
     virtual_trajectories: int = 10
     """M, PlayVirtual's cycles from each sequence"""
     barlow_lambda: float = 0.0051
-    """lambda in equation 1"""
+    """lambda in equation 1; the value is that of Barlow Twins' code"""
     covariance_weight: float = 10.0
     """beta in equation 8; the paper gives none for VICReg-High, so the value is ours"""
 
@@ -148,226 +184,184 @@ class Args:
     projector_width: int = 100
     """of the projector and the predictor"""
 
+    track: bool = False
+    """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
+    wandb_project_name: str = "ssl-rl"
+    """the project for --track"""
+    wandb_entity: str | None = None
+    """the user or team for --track (default: that of your login)"""
+
     def __post_init__(self) -> None:
-        check_flags(self, r"seed|gamma|\w+_(weight|lambda)", fractions="gamma")
+        # A flag left unset takes the task's value. From here on, the flag is the only copy.
         self.env_id = task_name(self.env_id)
-        self.exp_name = self.exp_name or f"sac-{self.ssl}"
-        repeat, rate = TASKS.get(self.env_id, (2, 1e-3))
-        self.repeat = self.action_repeat = self.action_repeat or repeat
-        self.rate = self.learning_rate = self.learning_rate or rate
-        self.margin = self.image_size * 16 // 84  # rendered pixels beyond a crop
-        if not 15 <= self.image_size <= 400:
-            raise ValueError("--image-size must be at least 15 and at most 400")
-        if self.jumps > min(self.learning_starts, EPISODE // self.repeat):
-            raise ValueError("--jumps must fit in --learning-starts, and in an episode")
-        if self.buffer_size < (least := 2 * self.jumps + 2 * STACK):
-            raise ValueError(f"--buffer-size must be at least {least}")
-        if self.total_timesteps <= self.learning_starts * self.repeat:
-            raise ValueError(f"--total-timesteps must exceed {self.repeat} x --learning-starts")
-        if self.ssl_batch_size < 2:
-            raise ValueError("--ssl-batch-size must be at least 2, for batch statistics")
+        repeat, rate = TASKS.get(self.env_id, OTHER_TASKS)
+        if self.action_repeat is None:
+            self.action_repeat = repeat
+        if self.learning_rate is None:
+            self.learning_rate = rate
+        check_args(self)
+
+    @property
+    def repeat(self) -> int:
+        assert self.action_repeat is not None
+        return self.action_repeat
+
+    @property
+    def rate(self) -> float:
+        assert self.learning_rate is not None
+        return self.learning_rate
+
+    @property
+    def margin(self) -> int:
+        """Rendered pixels beyond a crop: 100 - 84 by default."""
+        return self.image_size * 16 // 84
 
 
-# --- Environment ---
+# --- The paper's equations ---
+# The embeddings z are [..., B, D], and each loss is [...]: one value for each jump. The mask
+# [..., B] says which samples count. No sequence here crosses an episode's end, so it is all ones.
 
 
-@contextmanager
-def rendering() -> Iterator[None]:
-    """Picks a GL backend that needs no screen, and explains a failure to get one."""
-    if sys.platform == "linux":
-        os.environ.setdefault("MUJOCO_GL", "egl" if ctypes.util.find_library("EGL") else "osmesa")
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error}; pip install dm_control, which needs Python 3.11 or 3.12")
-    except Exception as error:  # each backend fails in a way of its own
-        sys.exit(
-            f"error: cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL')} ({error!r:.90})\n"
-            "Install libegl1 and libgl1-mesa-dri for MUJOCO_GL=egl, or libosmesa6 for osmesa"
-        )
+def barlow_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, barlow_lambda: float) -> Tensor:
+    """Barlow Twins, equation 1."""
+    correlation = cross_correlation(z_a, z_b, mask)
+    invariance = (1 - correlation.diagonal(dim1=-2, dim2=-1)).square().sum(dim=-1)
+    redundancy = off_diagonal_squares(correlation)
+    return invariance + barlow_lambda * redundancy
 
 
-def task_name(text: str) -> str:
-    """ball_in_cup-catch, from ball-in-cup-catch, dm_control/ball_in_cup-catch-v0, ..."""
-    with rendering():
-        from dm_control import suite
-    tasks = {"".join(task).replace("_", "").lower(): "-".join(task) for task in suite.ALL_TASKS}
-    key = re.sub(r"^dm_control/|-v\d$|[\W_]", "", text.strip().lower())
-    if key not in tasks:
-        nearest = difflib.get_close_matches(key, tasks, n=1, cutoff=0)[0]
-        raise ValueError(f"unknown task {text!r}; the nearest is {tasks[nearest]}")
-    return tasks[key]
+def cross_correlation(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
+    """C [..., D, D], equation 2. As in Barlow Twins' code, the features are centred first."""
+    z_a, n = centre(z_a, mask)
+    z_b, n = centre(z_b, mask)
+    z_a = z_a * torch.rsqrt(z_a.square().sum(dim=-2, keepdim=True) / n + BARLOW_EPS)
+    z_b = z_b * torch.rsqrt(z_b.square().sum(dim=-2, keepdim=True) / n + BARLOW_EPS)
+    return z_a.mT @ (z_b / n)
 
 
-def load_task(env_id: str) -> Any:
-    with rendering():
-        from dm_control import suite
-
-        env = suite.load(*env_id.split("-"), task_kwargs={"random": 0})
-        env.physics.render(8, 8)
-    return env
+def variance_term(z: Tensor, mask: Tensor) -> Tensor:
+    """v(Z), equation 3: a hinge on each feature's standard deviation."""
+    return F.relu(TARGET_STD - regularised_std(z, mask)).mean(dim=(-2, -1))
 
 
-class Task:
-    """A task as pixels, with actions in [-1, 1]. It moves one control step at a time."""
-
-    def __init__(self, args: Args, stream: int) -> None:
-        self.args, self.stream, self.env = args, stream, load_task(args.env_id)
-        spec = self.env.action_spec()
-        bounded = spec.maximum < 1e9
-        self.low, self.high = (
-            np.where(bounded, spec.minimum, -1),
-            np.where(bounded, spec.maximum, 1),
-        )
-        self.action_dim, self.agent_steps = spec.shape[0], 0
-        self.reset(0)
-
-    def render(self, side: int) -> np.ndarray:
-        camera = 2 if self.args.env_id.startswith("quadruped") else 0  # the one that follows it
-        return self.env.physics.render(side, side, camera_id=camera).copy()
-
-    def frame(self) -> np.ndarray:
-        return self.render(self.args.image_size + self.args.margin).transpose(2, 0, 1).copy()
-
-    def reset(self, episode: int) -> None:
-        """An episode follows from its seed and its actions, which is how a run resumes."""
-        self.env.task.random.seed([self.args.seed, self.stream, episode])
-        self.env.reset()
-        self.actions: list[np.ndarray] = []  # one for each control step
-        self.episode, self.score, self.age, self.over = episode, 0.0, 0, False
-        self.obs = np.concatenate([self.frame()] * STACK)
-        self.row = (self.obs[-3:], np.zeros(self.action_dim, np.float32), 0.0, 0)
-
-    def wants_action(self) -> bool:
-        return len(self.actions) % self.args.repeat == 0
-
-    def step(self, action: np.ndarray) -> bool:
-        """True if that ended an agent step, which `row` then describes for replay."""
-        if self.wants_action():
-            self.reward = 0.0
-        timestep = self.env.step(self.low + (action + 1) / 2 * (self.high - self.low))
-        self.actions.append(action)
-        self.reward += float(timestep.reward)
-        self.score += float(timestep.reward)
-        self.over = timestep.last() or len(self.actions) == EPISODE
-        if not (self.over or self.wants_action()):
-            return False
-        self.age, self.agent_steps = self.age + 1, self.agent_steps + 1
-        self.obs = np.concatenate([self.obs[3:], self.frame()])
-        self.row = (self.obs[-3:], action, self.reward, self.age)
-        return True
-
-    def state_dict(self) -> dict[str, Any]:
-        actions = torch.tensor(np.array(self.actions))
-        return {"episode": self.episode, "actions": actions, "agent_steps": self.agent_steps}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.reset(state["episode"])
-        for action in state["actions"].numpy():
-            self.step(action)
-        self.agent_steps = state["agent_steps"]
+def regularised_std(z: Tensor, mask: Tensor) -> Tensor:
+    """S [..., 1, D], equation 4."""
+    z, n = centre(z, mask)
+    variance = z.square().sum(dim=-2, keepdim=True) / (n - 1).clamp(min=1)
+    return torch.sqrt(variance + VARIANCE_EPS)
 
 
-# --- Replay ---
+def covariance_matrix(z: Tensor, mask: Tensor) -> Tensor:
+    """C(Z) [..., D, D], equation 5."""
+    z, n = centre(z, mask)
+    return z.mT @ (z / (n - 1).clamp(min=1))
 
 
-class Batch(NamedTuple):
-    stacks: Tensor  # [steps + 1, B, STACK], the rows of each observation's frames
-    actions: Tensor  # [steps, B, A]
-    rewards: Tensor  # [steps, B]
+def covariance_term(z: Tensor, mask: Tensor) -> Tensor:
+    """c(Z), equation 6: the squared covariances between different features."""
+    return off_diagonal_squares(covariance_matrix(z, mask)) / z.shape[-1]
 
 
-class ReplayBuffer(nn.Module):
-    """A uniform ring. Row t is a frame, the action and reward that led to it, and its age.
+def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
+    """s(Z, Z'), equation 7. As in VICReg's code, it is a mean over the features too."""
+    distance = (z_a - z_b).square().mean(dim=-1)  # [..., B]
+    return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
-    The age counts agent steps from the reset, so an episode's first and last frames are both here.
+
+def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three terms for two views. As in VICReg's code, v is their mean and c their sum."""
+    invariance = invariance_term(z_a, z_b, mask)
+    variance = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
+    covariance = covariance_term(z_a, mask) + covariance_term(z_b, mask)
+    return invariance, variance, covariance
+
+
+def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
+    """VICReg, equation 8."""
+    invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
+    return (
+        INVARIANCE_WEIGHT * invariance + VARIANCE_WEIGHT * variance + covariance_weight * covariance
+    )
+
+
+def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    """The loss matrix L of appendix A.3: 2 - 2 cos, for each sample. [..., B, D] -> [..., B]."""
+    prediction = F.normalize(prediction, dim=-1, eps=NORMALIZE_EPS)
+    target = F.normalize(target, dim=-1, eps=NORMALIZE_EPS)
+    return (prediction - target).square().sum(dim=-1)
+
+
+def sum_over_jumps(losses: Tensor) -> Tensor:
+    """Equation 10: the loss at k = 0 plus its mean over k = 1 .. K."""
+    jumps = len(losses) - 1
+    return losses[0] + losses[1:].sum() / max(jumps, 1)
+
+
+def centre(z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Centres z [..., B, D] over the samples that mask [..., B] keeps, and zeroes the others.
+
+    Also returns their number n, as [..., 1, 1]. Multiplying, unlike indexing, keeps shapes fixed.
     """
-
-    def __init__(self, args: Args, action_dim: int, device: torch.device) -> None:
-        super().__init__()
-        episodes = math.ceil(args.total_timesteps / EPISODE)
-        size = min(args.buffer_size, episodes * (math.ceil(EPISODE / args.repeat) + 1) + 1)
-        self.capacity, self.image_size, self.margin = size, args.image_size, args.margin
-        side = args.image_size + args.margin
-        require_memory(size * 3 * side**2, device, "--buffer-size")
-        with device:
-            self.frames = nn.Buffer(torch.zeros(size, 3, side, side, dtype=torch.uint8))
-            self.actions = nn.Buffer(torch.zeros(size, action_dim))
-            self.rewards = nn.Buffer(torch.zeros(size))
-            self.ages = nn.Buffer(torch.zeros(size, dtype=torch.long))
-            self.count = nn.Buffer(torch.zeros(1, dtype=torch.long))
-
-    def add(self, frame: Tensor, action: Tensor, reward: Tensor, age: Tensor) -> None:
-        row = self.count % self.capacity
-        self.frames[row], self.actions[row] = frame, action
-        self.rewards[row], self.ages[row] = reward, age
-        self.count.add_(1)
-
-    def sample(self, batch_size: int, steps: int) -> Batch:
-        """Stretches of `steps` agent steps within one episode, all equally likely."""
-        arange = partial(torch.arange, device=self.count.device)
-        oldest = (self.count - self.capacity).clamp(min=0)
-        older_rows = (arange(self.capacity) - oldest) % self.capacity
-        can_end = (self.ages >= steps) & (older_rows >= self.ages.clamp(max=steps + STACK - 1))
-        total = can_end.cumsum(0)
-        points = torch.randint(2**62, (batch_size,), device=total.device) % total[-1]
-        rows = torch.searchsorted(total, points, right=True) + arange(-steps, 1)[:, None]
-        rows = rows % self.capacity  # [steps + 1, B]
-        back = torch.minimum(arange(STACK - 1, -1, -1), self.ages[rows][..., None])
-        stacks = (rows[..., None] - back) % self.capacity  # a reset repeats its first frame
-        return Batch(stacks, self.actions[rows[1:]], self.rewards[rows[1:]])
-
-    def observe(self, stacks: Tensor, shifts: Tensor) -> Tensor:
-        """Stacks [N, STACK], cropped at shifts [N, 2], as pixels [N, 9, H, H]: one gather."""
-        crops = self.frames.unfold(2, self.image_size, 1).unfold(3, self.image_size, 1)
-        pixels = crops[stacks, :, shifts[:, :1], shifts[:, 1:]].flatten(1, 2)
-        return pixels.contiguous(memory_format=torch.channels_last).float()
+    mask = mask[..., None]
+    n = mask.sum(dim=-2, keepdim=True).clamp(min=1)
+    mean = (z * mask).sum(dim=-2, keepdim=True) / n
+    return (z - mean) * mask, n
 
 
-# --- Augmentation ---
+def off_diagonal_squares(matrix: Tensor) -> Tensor:
+    """The sum of the squares off the diagonal: [..., D, D] -> [...]."""
+    everywhere = matrix.square().sum(dim=(-2, -1))
+    on_diagonal = matrix.diagonal(dim1=-2, dim2=-1).square().sum(dim=-1)
+    return everywhere - on_diagonal
 
 
-def random_crop(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
-    """SAC's view: [B, STACK] -> [B, 9, H, H] in [0, 1]. As in PlayVirtual, offsets are 0..15."""
-    shifts = torch.randint(replay.margin, (len(stacks), 2), device=stacks.device)
-    return replay.observe(stacks, shifts).div_(255)
+# --- SAC (Haarnoja et al., 2018), and PlayVirtual's rollouts ---
 
 
-def crop_and_scale(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
-    """The self-supervised view, with a random intensity: [..., STACK] -> [N, 9, H, H]."""
-    stacks = stacks.reshape(-1, STACK)
-    shifts = torch.randint(replay.margin + 1, (len(stacks), 2), device=stacks.device)
-    intensity = 1 + 0.05 * torch.randn(len(stacks), 1, 1, 1, device=stacks.device).clamp(-2, 2)
-    return replay.observe(stacks, shifts).mul_(intensity / 255)
+def sample_action(mu: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+    """An action of the squashed Gaussian policy [B, A], and its log-probability [B]."""
+    noise = torch.randn_like(mu)
+    action = torch.tanh(mu + log_std.exp() * noise)
+    log_normal = -noise.square() / 2 - log_std - math.log(2 * math.pi) / 2
+    log_slope = torch.log((1 - action.square()).relu() + 1e-6)  # of the tanh
+    return action, (log_normal - log_slope).sum(dim=1)
+
+
+def twin_q(q1: nn.Module, q2: nn.Module, z: Tensor, action: Tensor) -> Tensor:
+    """Both critics' values: [B, 2]."""
+    x = torch.cat([z, action], dim=1)
+    return torch.cat([q1(x), q2(x)], dim=1)
+
+
+def roll_out(model: nn.Module, z: Tensor, actions: Tensor) -> Tensor:
+    """z [..., D] and its successors under actions [K, ..., A]: [K + 1, ..., D]."""
+    latents = [z]
+    for action in actions:
+        latents.append(model(torch.cat([latents[-1], action], dim=-1)))
+    return torch.stack(latents)
+
+
+def virtual_actions(actions: Tensor, copies: int) -> Tensor:
+    """Uniform actions [K, M, B, A] to go with real ones [K, B, A]."""
+    return actions.new_empty(len(actions), copies, *actions.shape[1:]).uniform_(-1, 1)
+
+
+def cycle_weight(control_steps: Tensor) -> Tensor:
+    """Rises from exp(-5) to 1, along a Gaussian."""
+    remaining = F.relu(1 - (control_steps + 1) / CYCLE_WARM_UP)
+    return torch.exp(-5 * remaining**2)
 
 
 # --- Networks ---
 
 
-def relu_mlp(*widths: int) -> nn.Sequential:
-    layers = nn.Sequential(nn.Linear(widths[0], widths[1]))
-    for inputs, outputs in itertools.pairwise(widths[1:]):
-        layers.extend([nn.ReLU(), nn.Linear(inputs, outputs)])
-    return layers
-
-
-def orthogonal(layer: nn.Module) -> None:
-    """Orthogonal weights; a convolution has them in its centre tap alone."""
-    if isinstance(layer, nn.Linear):
-        nn.init.orthogonal_(layer.weight)
-        nn.init.zeros_(layer.bias)
-    elif isinstance(layer, nn.Conv2d) and layer.bias is not None:
-        nn.init.zeros_(layer.weight)
-        nn.init.zeros_(layer.bias)
-        layer.weight.data[:, :, 1, 1] = nn.init.orthogonal_(layer.weight.data[:, :, 1, 1], 2**0.5)
-
-
 class PixelEncoder(nn.Module):
     def __init__(self, image_size: int, filters: int) -> None:
         super().__init__()
-        self.convs = nn.ModuleList([nn.Conv2d(3 * STACK, filters, 3, stride=2)])
-        self.convs.extend(nn.Conv2d(filters, filters, 3) for _ in range(3))
-        self.fc = nn.Linear(filters * ((image_size - 1) // 2 - 6) ** 2, LATENT)
+        self.convs = nn.ModuleList([nn.Conv2d(3 * STACK, filters, kernel_size=3, stride=2)])
+        self.convs.extend(nn.Conv2d(filters, filters, kernel_size=3) for _ in range(3))
+        side = (image_size - 1) // 2 - 6  # 35 by default
+        self.fc = nn.Linear(filters * side**2, LATENT)
         self.ln = nn.LayerNorm(LATENT)
 
     def features(self, x: Tensor) -> Tensor:
@@ -387,293 +381,402 @@ class Actor(nn.Module):
 
     def __init__(self, features: int, hidden: int, action_dim: int) -> None:
         super().__init__()
-        self.fc, self.ln = nn.Linear(features, LATENT), nn.LayerNorm(LATENT)
+        self.fc = nn.Linear(features, LATENT)
+        self.ln = nn.LayerNorm(LATENT)
         self.trunk = relu_mlp(LATENT, hidden, hidden, 2 * action_dim)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the log standard deviation, in [-10, 2], before the tanh."""
-        mu, u = self.trunk(self.ln(self.fc(features))).chunk(2, 1)
-        return mu, -10 + 6 * (u.tanh() + 1)
+        """The mean and the log standard deviation, before the action's tanh: [B, A] each."""
+        mu, unbounded = self.trunk(self.ln(self.fc(features))).chunk(2, dim=1)
+        return mu, LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) / 2 * (unbounded.tanh() + 1)
 
 
 def latent_model(action_dim: int, width: int) -> nn.Sequential:
     """(z, a) -> the next latent, or the one before."""
-    fc, fc_mu = nn.Linear(LATENT + action_dim, width), nn.Linear(width, LATENT)
-    return nn.Sequential(OrderedDict(fc=fc, ln=nn.LayerNorm(width), relu=nn.ReLU(), fc_mu=fc_mu))
-
-
-# --- Equations ---
-
-
-def sample_action(mu: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-    """An action of the squashed Gaussian policy [B, A], and its log-probability [B]."""
-    noise = torch.randn_like(mu)
-    action = (mu + log_std.exp() * noise).tanh()
-    log_normal = -noise.square() / 2 - log_std - math.log(2 * math.pi) / 2
-    return action, (log_normal - ((1 - action.square()).relu() + 1e-6).log()).sum(1)
-
-
-def twin_q(q1: nn.Module, q2: nn.Module, z: Tensor, action: Tensor) -> Tensor:
-    """Both critics' values: [B, 2]."""
-    x = torch.cat([z, action], 1)
-    return torch.cat([q1(x), q2(x)], 1)
-
-
-def roll_out(model: nn.Module, z: Tensor, actions: Tensor) -> Tensor:
-    """z [..., D] and its successors under actions [K, ..., A]: [K + 1, ..., D]."""
-    latents = [z]
-    for action in actions:
-        latents.append(model(torch.cat([latents[-1], action], -1)))
-    return torch.stack(latents)
-
-
-def virtual_actions(actions: Tensor, copies: int) -> Tensor:
-    """Uniform actions [K, M, B, A] to go with real ones [K, B, A]."""
-    return actions.new_empty(len(actions), copies, *actions.shape[1:]).uniform_(-1, 1)
-
-
-def cycle_weight(control_steps: Tensor) -> Tensor:
-    """Rises to 1 over the first 50,000 control steps."""
-    return (-5 * (1 - (control_steps + 1) / 50_000).relu() ** 2).exp()
-
-
-def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
-    """The squared distance between unit vectors, for each sample: [..., D] -> [...]."""
-    difference = F.normalize(prediction, dim=-1, eps=1e-3) - F.normalize(target, dim=-1, eps=1e-3)
-    return difference.square().sum(-1)
-
-
-def centre(z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Centres z [..., B, D] over the samples that mask [..., B] keeps, and zeroes the others.
-
-    Also returns their number, as [..., 1, 1]. Multiplying by the mask keeps the shapes fixed.
-    """
-    mask = mask[..., None]
-    n = mask.sum(-2, keepdim=True).clamp(min=1)
-    return (z - (z * mask).sum(-2, keepdim=True) / n) * mask, n
-
-
-def off_diagonal(matrix: Tensor) -> Tensor:
-    """The sum of the squares off the diagonal: [..., D, D] -> [...]."""
-    return matrix.square().sum((-2, -1)) - matrix.diagonal(0, -2, -1).square().sum(-1)
-
-
-def barlow_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, barlow_lambda: float) -> Tensor:
-    """Barlow Twins, equations 1 and 2: [..., B, D] -> [...]."""
-    z, n = centre(torch.stack([z_a, z_b]), mask)
-    z = z * (z.square().sum(-2, keepdim=True) / n + 1e-5).rsqrt()
-    correlation = z[0].mT @ (z[1] / n)  # [..., D, D]
-    invariance = (1 - correlation.diagonal(0, -2, -1)).square().sum(-1)
-    return invariance + barlow_lambda * off_diagonal(correlation)
-
-
-def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """VICReg's invariance (a mean over D too), variance and covariance: [..., B, D] -> [...]."""
-    z, n = centre(torch.stack([z_a, z_b]), mask)
-    unbiased = z / (n - 1).clamp(min=1)
-    invariance = ((z_a - z_b).square().mean(-1) * mask).sum(-1) / n[..., 0, 0]
-    variance = (1 - ((z * unbiased).sum(-2) + 1e-4).sqrt()).relu().mean(-1)
-    covariance = off_diagonal(z.mT @ unbiased) / z.shape[-1]
-    return invariance, variance.mean(0), covariance.sum(0)  # over the two views
-
-
-def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
-    """Equation 8: [..., B, D] -> [...]."""
-    invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
-    return 25 * invariance + 25 * variance + covariance_weight * covariance
-
-
-def sum_over_jumps(losses: Tensor) -> Tensor:
-    """Equation 10: the loss at k = 0 plus its mean over k = 1 .. K."""
-    return losses[0] + losses[1:].sum() / max(len(losses) - 1, 1)
+    model = nn.Sequential()
+    model.add_module("fc", nn.Linear(LATENT + action_dim, width))
+    model.add_module("ln", nn.LayerNorm(width))
+    model.add_module("relu", nn.ReLU())
+    model.add_module("fc_mu", nn.Linear(width, LATENT))
+    return model
 
 
 # --- Agent ---
 
 
-def parameters_of(*modules: nn.Module) -> list[nn.Parameter]:
-    return [p for module in modules for p in module.parameters()]
+class Batch(NamedTuple):
+    stacks: Tensor  # [steps + 1, B, STACK], the rows of each observation's frames
+    actions: Tensor  # [steps, B, A]
+    rewards: Tensor  # [steps, B]
 
 
 class Agent(nn.Module):
     def __init__(self, args: Args, action_dim: int, device: torch.device) -> None:
         super().__init__()
-        self.args, self.variant, self.action_dim = args, VARIANTS[args.ssl], action_dim
-        hidden, head = args.hidden_width, (LATENT, args.projector_width, LATENT)
-        self.encoder = PixelEncoder(args.image_size, args.filters)
-        self.actor = Actor(self.encoder.fc.in_features, hidden, action_dim)
-        self.q1, self.q2 = (relu_mlp(LATENT + action_dim, hidden, hidden, 1) for _ in range(2))
-        self.apply(orthogonal)
-        self.target_encoder, self.target_q1, self.target_q2 = (
-            copy.deepcopy(net).requires_grad_(False) for net in (self.encoder, self.q1, self.q2)
-        )
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(0.1), dtype=torch.float64))
+        self.args = args
+        self.variant = VARIANTS[args.ssl]
+        self.action_dim = action_dim
 
-        model = partial(latent_model, action_dim, args.model_width)
-        self.forward_model = model()
-        self.backward_model = model() if self.variant.cycles else nn.Identity()
-        self.projector = relu_mlp(*head)
-        self.predictor = relu_mlp(*head) if self.variant.predictor else nn.Identity()
-        self.target_projector = relu_mlp(*head).requires_grad_(False)  # no copy, as in PlayVirtual
+        # SAC's networks.
+        self.encoder = PixelEncoder(args.image_size, args.filters)
+        self.actor = Actor(self.encoder.fc.in_features, args.hidden_width, action_dim)
+        self.q1 = relu_mlp(LATENT + action_dim, args.hidden_width, args.hidden_width, 1)
+        self.q2 = relu_mlp(LATENT + action_dim, args.hidden_width, args.hidden_width, 1)
+        self.apply(orthogonal)
+        self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
+        self.target_q1 = copy.deepcopy(self.q1).requires_grad_(False)
+        self.target_q2 = copy.deepcopy(self.q2).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(ALPHA_START), dtype=torch.float64))
+
+        # The self-supervised networks. As in PlayVirtual's code, the target projector is no copy.
+        self.forward_model = latent_model(action_dim, args.model_width)
+        self.backward_model: nn.Module = nn.Identity()
+        if self.variant.cycles:
+            self.backward_model = latent_model(action_dim, args.model_width)
+        self.projector = relu_mlp(LATENT, args.projector_width, LATENT)
+        self.predictor: nn.Module = nn.Identity()
+        if self.variant.predictor:
+            self.predictor = relu_mlp(LATENT, args.projector_width, LATENT)
+        self.target_projector = relu_mlp(LATENT, args.projector_width, LATENT).requires_grad_(False)
         self.to(device)
 
-        models = self.forward_model, self.backward_model, self.projector, self.predictor
-        half_rate = {"params": parameters_of(*models), "lr": args.rate / 2}
-        self.optimizers = [
-            adam(parameters_of(self.encoder, self.q1, self.q2), args.rate),
-            adam([{"params": parameters_of(self.encoder)}, half_rate], args.rate),
-            adam(self.actor.parameters(), args.rate),
-            adam([self.log_alpha], 1e-4, betas=(0.5, 0.999)),
+        # PlayVirtual's code steps the encoder with two Adams at half the rate, which equals one.
+        models = parameters_of(
+            self.forward_model, self.backward_model, self.projector, self.predictor
+        )
+        ssl_groups = [
+            {"params": self.encoder.parameters()},
+            {"params": models, "lr": args.rate / 2},
         ]
-        losses: list[Callable] = [self.critic_loss, self.ssl_loss, self.actor_loss]
-        self.loss_fns = [torch.compile(f, dynamic=False) if args.compile else f for f in losses]
+        self.critic_optimizer = adam(parameters_of(self.encoder, self.q1, self.q2), args.rate)
+        self.ssl_optimizer = adam(ssl_groups, args.rate)
+        self.actor_optimizer = adam(self.actor.parameters(), args.rate)
+        self.alpha_optimizer = adam([self.log_alpha], ALPHA_RATE, betas=ALPHA_BETAS)
+        self.optimizers = [  # those that a checkpoint saves
+            self.critic_optimizer,
+            self.ssl_optimizer,
+            self.actor_optimizer,
+            self.alpha_optimizer,
+        ]
+        self.loss_fns: list[Callable] = [self.critic_loss, self.ssl_loss, self.actor_loss]
+        if args.compile:
+            self.loss_fns = [torch.compile(loss, dynamic=False) for loss in self.loss_fns]
 
     @torch.no_grad()
     def act(self, obs: Tensor, explore: bool) -> Tensor:
         """On the centre crop of a rendered stack: uint8 [9, side, side] -> [A]."""
-        centre = slice(self.args.margin // 2, self.args.margin // 2 + self.args.image_size)
-        mu, log_std = self.actor(self.encoder.features(obs[None, :, centre, centre] / 255))
-        return (sample_action(mu, log_std)[0] if explore else mu.tanh())[0]
+        middle = slice(self.args.margin // 2, self.args.margin // 2 + self.args.image_size)
+        mu, log_std = self.actor(self.encoder.features(obs[None, :, middle, middle] / 255))
+        if not explore:
+            return mu.tanh()[0]
+        action, _ = sample_action(mu, log_std)
+        return action[0]
 
     def critic_loss(self, obs: Tensor, next_obs: Tensor, batch: Batch) -> Tensor:
+        """The sum of both critics' squared errors to the soft Bellman target."""
         with torch.no_grad():  # episodes end only by the clock, so every step bootstraps
             action, log_pi = sample_action(*self.actor(self.encoder.features(next_obs)))
             next_q = twin_q(self.target_q1, self.target_q2, self.target_encoder(next_obs), action)
-            soft_value = next_q.amin(1) - self.log_alpha.exp() * log_pi
+            soft_value = next_q.amin(dim=1) - self.log_alpha.exp() * log_pi
             target = batch.rewards[0] + self.args.gamma * soft_value
         q = twin_q(self.q1, self.q2, self.encoder(obs), batch.actions[0])
-        return (q - target[:, None]).square().mean(0).sum()
+        return (q - target[:, None]).square().mean(dim=0).sum()
 
-    def ssl_loss(self, replay: ReplayBuffer, batch: Batch, t: Tensor) -> dict[str, Tensor]:
-        args, objective = self.args, self.variant.objective
+    def embed(
+        self, latents: Tensor, replay: "ReplayBuffer", stacks: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The embeddings of latents [..., D], and those of the observations they should match."""
+        predicted = self.predictor(self.projector(latents))
+        observed = self.target_projector(self.target_encoder(crop_and_scale(replay, stacks)))
+        return predicted, observed.view_as(predicted)
 
-        def embed(latents: Tensor, stacks: Tensor) -> tuple[Tensor, Tensor]:
-            """The predictions of some latents, and their targets from some observations."""
-            z_a = self.predictor(self.projector(latents))
-            z_b = self.target_projector(self.target_encoder(crop_and_scale(replay, stacks)))
-            return z_a, z_b.view_as(z_a)
+    def ssl_loss(self, replay: "ReplayBuffer", batch: Batch, t: Tensor) -> dict[str, Tensor]:
+        """Figure 1: rolls the latent z forward and compares it with what really followed."""
+        args = self.args
+        objective = self.variant.objective
 
+        # 1. Predict the latents of steps 1 .. K from step 0 and the actions.
         z = self.encoder(crop_and_scale(replay, batch.stacks[0]))
         latents = roll_out(self.forward_model, z, batch.actions)  # [K + 1, B, D]
-        if objective == "byol":  # summed over k = 1 .. K
-            loss = byol_loss(*embed(latents[1:], batch.stacks[1:])).mean(1).sum()
+
+        # 2. Embed the predictions, and the observations that followed. SPR leaves out k = 0.
+        first = 1 if objective == "byol" else 0
+        predicted, observed = self.embed(latents[first:], replay, batch.stacks[first:])
+        mask = torch.ones_like(predicted[..., 0])
+
+        # 3. Compare them. A new objective gets its branch here.
+        if objective == "byol":  # a sum over k, as in PlayVirtual's code
+            loss = byol_loss(predicted, observed).mean(dim=1).sum()
+        elif objective == "barlow":
+            loss = sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
+        elif objective == "vicreg":
+            loss = sum_over_jumps(vicreg_loss(predicted, observed, mask, args.covariance_weight))
         else:
-            z_a, z_b, mask = *embed(latents, batch.stacks), torch.ones_like(latents[..., 0])
-            loss = sum_over_jumps(
-                barlow_loss(z_a, z_b, mask, args.barlow_lambda)
-                if objective == "barlow"
-                else vicreg_loss(z_a, z_b, mask, args.covariance_weight)
-            )
+            raise ValueError(f"Agent.ssl_loss has no branch for the objective {objective!r}")
         if not self.variant.cycles:
             return {"prediction": loss}
 
+        # 4. PlayVirtual: go forward under random actions, then back, and arrive where z began.
         M = args.virtual_trajectories
         actions = virtual_actions(batch.actions, M)
         there = roll_out(self.forward_model, z.expand(M, -1, -1), actions)[-1]
         back = roll_out(self.backward_model, there, actions.flip(0))[-1]  # [M, B, D]
-        cycle = byol_loss(*embed(back, batch.stacks[0].expand(M, -1, -1))).mean()
-        return {"prediction": loss, "cycle": cycle_weight(t) * cycle}
+        predicted, observed = self.embed(back, replay, batch.stacks[0].expand(M, -1, -1))
+        return {
+            "prediction": loss,
+            "cycle": cycle_weight(t) * byol_loss(predicted, observed).mean(),
+        }
 
     def actor_loss(self, obs: Tensor) -> dict[str, Tensor]:
+        """The losses of the policy, and of the temperature alpha."""
         with torch.no_grad():  # one pass of the convolutions serves the actor and the critics
             features = self.encoder.features(obs)
             z = self.encoder.latent(features)
         action, log_pi = sample_action(*self.actor(features))
-        q, alpha = twin_q(self.q1, self.q2, z, action).amin(1), self.log_alpha.exp()
+        q = twin_q(self.q1, self.q2, z, action).amin(dim=1)
+        alpha = self.log_alpha.exp()
+        target_entropy = -self.action_dim
         return {
             "actor": (alpha.detach() * log_pi - q).mean(),
-            "alpha": (alpha * (self.action_dim - log_pi.detach())).mean(),  # entropy target -A
+            "alpha": (alpha * (-log_pi.detach() - target_entropy)).mean(),
         }
 
-    def update(self, replay: ReplayBuffer, actors_turn: bool, t: Tensor) -> dict[str, Tensor]:
+    def update(self, replay: "ReplayBuffer", actors_turn: bool, t: Tensor) -> dict[str, Tensor]:
         """One update at control step t. Each stage sees the weights that the one before left."""
-        critic_loss, ssl_loss, actor_loss = self.loss_fns
-        critic_adam, ssl_adam, actor_adam, alpha_adam = self.optimizers
+        critic_loss, ssl_loss, actor_loss = self.loss_fns  # compiled, with --compile
 
-        batch = replay.sample(self.args.batch_size, 1)
-        obs, next_obs = (random_crop(replay, stacks) for stacks in batch.stacks)
+        # 1. The critics and the encoder, on single transitions.
+        batch = replay.sample(self.args.batch_size, steps=1)
+        obs = random_crop(replay, batch.stacks[0])
+        next_obs = random_crop(replay, batch.stacks[1])
         losses = {"critic": critic_loss(obs, next_obs, batch)}
-        critic_adam.zero_grad()
+        self.critic_optimizer.zero_grad()
         losses["critic"].backward()
-        critic_adam.step()
+        self.critic_optimizer.step()
 
+        # 2. The self-supervised networks and the encoder, on sequences. The code clips twice.
         if self.variant.objective != "none":
-            terms = ssl_loss(replay, replay.sample(self.args.ssl_batch_size, self.args.jumps), t)
-            ssl_adam.zero_grad()
+            sequences = replay.sample(self.args.ssl_batch_size, steps=self.args.jumps)
+            terms = ssl_loss(replay, sequences, t)
+            self.ssl_optimizer.zero_grad()
             (terms["prediction"] + terms.get("cycle", 0)).backward()
-            encoder, models = (group["params"] for group in ssl_adam.param_groups)
-            nn.utils.clip_grad_norm_(encoder, 10)
-            nn.utils.clip_grad_norm_(encoder + models, 10)
-            ssl_adam.step()
+            encoder, models = (group["params"] for group in self.ssl_optimizer.param_groups)
+            nn.utils.clip_grad_norm_(encoder, SSL_MAX_GRAD_NORM)
+            nn.utils.clip_grad_norm_(encoder + models, SSL_MAX_GRAD_NORM)
+            self.ssl_optimizer.step()
             losses |= terms
 
         if actors_turn:
+            # 3. The actor and the temperature. The critics get no gradient from them.
             losses |= actor_loss(obs)
-            actor_adam.zero_grad()
-            alpha_adam.zero_grad()
+            self.actor_optimizer.zero_grad()
+            self.alpha_optimizer.zero_grad()
             trained = [*self.actor.parameters(), self.log_alpha]
             (losses["actor"] + losses["alpha"]).backward(inputs=trained)
-            actor_adam.step()
-            alpha_adam.step()
+            self.actor_optimizer.step()
+            self.alpha_optimizer.step()
 
-            move_toward(self.target_q1, self.q1, 0.01)
-            move_toward(self.target_q2, self.q2, 0.01)
-            move_toward(self.target_encoder, self.encoder, 0.05)
-            move_toward(self.target_projector, self.projector, 0.05)
+            # 4. The targets.
+            move_toward(self.target_q1, self.q1, CRITIC_TAU)
+            move_toward(self.target_q2, self.q2, CRITIC_TAU)
+            move_toward(self.target_encoder, self.encoder, ENCODER_TAU)
+            move_toward(self.target_projector, self.projector, ENCODER_TAU)
         return {f"losses/{name}": loss.detach() for name, loss in losses.items()}
 
 
-# --- Plumbing, the same in every script ---
-
-SCRIPT = Path(__file__).stem
-FORMAT = 1  # of every file written
-# Flags that do not change what is learnt, and so may differ when a run is resumed.
-FREE_FLAGS = (
-    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
-    r"|capture_video|dormant_threshold|save_replay|collect_steps"
-)
+# --- Training ---
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def main(args: Args | None = None) -> None:
+    args = args or parse_flags()
+    device = set_up(args)
+    task = Task(args, stream=0)
+    eval_task = Task(args, stream=1)
+    announce_renderer(task.renderer)
+    replay = ReplayBuffer(args, task.action_dim, device)
+    agent = Agent(args, task.action_dim, device)
+
+    # On a GPU each of these is captured once and replayed, so each branch is a graph of its own.
+    graphed = partial(Graphed, device=device, enabled=args.cudagraphs)
+    explore = graphed(lambda obs: agent.act(obs, explore=True))
+    exploit = graphed(lambda obs: agent.act(obs, explore=False))
+    update_all = graphed(lambda t: agent.update(replay, True, t))
+    update_without_actor = graphed(lambda t: agent.update(replay, False, t))
+    add = graphed(replay.add)
+
+    run = Run(args, args.env_id, device, "model.pt")
+    start_or_resume(run, agent, task, replay, add)
+    if run.owes_evaluation:
+        evaluate_policy(eval_task, exploit, run)
+
+    total = args.total_timesteps
+    losses: dict[str, Tensor] = run.saved.get("losses", {})  # the latest of each
+    steps = run.steps(
+        total, agent, task=task.state_dict, replay=replay.state_dict, losses=losses.copy
+    )
+    for step in steps:  # control steps
+        # 1. Repeat the last action, or choose one and learn.
+        if not task.wants_action():
+            action = task.actions[-1]
+        elif task.agent_steps < args.learning_starts:
+            action = (2 * torch.rand(task.action_dim) - 1).numpy()
+        else:
+            action = explore(task.obs).cpu().numpy()
+            if task.agent_steps % ACTOR_EVERY == 0:
+                losses |= update_all(step)
+            else:
+                losses |= update_without_actor(step)
+            run.check({"an action": action.sum()})  # a NaN must not reach the physics
+
+        # 2. Take the action, while the GPU learns, and store each finished agent step.
+        if task.step(action):
+            add(*task.row)
+        if task.over:
+            length = len(task.actions)
+            run.log({"charts/episodic_return": task.score, "charts/episodic_length": length})
+            task.reset(task.episode + 1)
+            add(*task.row)
+
+        # 3. Measure.
+        if run.every(200):
+            run.log(run.speed() | {"charts/alpha": agent.log_alpha.detach().exp()})
+        if run.every(200) and losses:
+            run.log(losses | {"losses/q_values": mean_q_value(agent, replay)})
+        if run.every(args.eval_every) and run.step < total:
+            evaluate_policy(eval_task, exploit, run)
+
+    if not run.finished:
+        run.save(run.weights, weights=agent.state_dict(), agent_steps=task.agent_steps)
+    task.env.physics.free()
+    evaluate_task_and_finish(eval_task, exploit, run)
 
 
-def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
-    """Numbers must be finite and positive, apart from the flags that the two patterns match."""
-    for name, value in asdict(args).items():
-        if isinstance(value, Path):
-            setattr(args, name, Path(os.path.expanduser(value)))
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            zero = re.fullmatch(may_be_zero, name)
-            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
-            if not (0 < value <= most or (zero and value == 0)):
-                raise ValueError(f"{flag(name)} must be in {'[' if zero else '('}0, {most}]")
+def start_or_resume(
+    run: "Run", agent: Agent, task: "Task", replay: "ReplayBuffer", add: Callable
+) -> None:
+    if run.finished:
+        agent.load_state_dict(run.saved["weights"])
+    elif run.saved:
+        task.load_state_dict(run.saved["task"])
+        replay.load_state_dict(run.saved.pop("replay"))  # popped, to free its gigabytes
+        run.restore(agent)
+    else:
+        add(*task.row)
 
 
-def set_up(args: Args) -> torch.device:
-    """Seeds torch and picks the device."""
-    torch.manual_seed(args.seed)
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.set_float32_matmul_precision("high")  # TF32
-    return torch.device("cuda")
+# --- Replay and augmentation ---
 
 
-def memory_of(device: torch.device) -> float:
-    """The bytes that data may take on a device, leaving some for the work."""
-    if device.type == "cuda":
-        return 0.9 * torch.cuda.mem_get_info()[0]
-    return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+class ReplayBuffer(nn.Module):
+    """A uniform ring. Row t is a frame, the action and reward that led to it, and its age.
+
+    The age counts agent steps from the reset, so an episode's first and last frames are both here.
+    """
+
+    def __init__(self, args: Args, action_dim: int, device: torch.device) -> None:
+        super().__init__()
+        self.image_size = args.image_size
+        self.margin = args.margin
+        episodes = math.ceil(args.total_timesteps / EPISODE)
+        rows_per_episode = math.ceil(EPISODE / args.repeat) + 1
+        self.capacity = size = min(args.buffer_size, episodes * rows_per_episode + 1)
+        side = args.image_size + args.margin
+        require_memory(size * 3 * side**2, device, "--buffer-size")
+        with device:
+            self.frames = nn.Buffer(torch.zeros(size, 3, side, side, dtype=torch.uint8))
+            self.actions = nn.Buffer(torch.zeros(size, action_dim))
+            self.rewards = nn.Buffer(torch.zeros(size))
+            self.ages = nn.Buffer(torch.zeros(size, dtype=torch.long))
+            self.count = nn.Buffer(torch.zeros(1, dtype=torch.long))
+
+    def add(self, frame: Tensor, action: Tensor, reward: Tensor, age: Tensor) -> None:
+        row = self.count % self.capacity
+        self.frames[row] = frame
+        self.actions[row] = action
+        self.rewards[row] = reward
+        self.ages[row] = age
+        self.count.add_(1)
+
+    def can_end(self, steps: int) -> Tensor:
+        """Whether a stretch of so many agent steps can end at each row."""
+        oldest = (self.count - self.capacity).clamp(min=0)
+        rows = torch.arange(self.capacity, device=self.count.device)
+        older_rows = (rows - oldest) % self.capacity  # those that the ring still holds
+        needed_rows = self.ages.clamp(max=steps + STACK - 1)  # the first stack's frames too
+        return (self.ages >= steps) & (older_rows >= needed_rows)
+
+    def sample(self, batch_size: int, steps: int) -> Batch:
+        """Stretches of `steps` agent steps within one episode, all equally likely.
+
+        A graph cannot list the possible ends, so it counts them. With can_end 0 1 1 0 1, the
+        count is 0 1 2 2 3, and the draws 0, 1 and 2 find rows 1, 2 and 4.
+        """
+        count = self.can_end(steps).cumsum(dim=0)
+        draws = torch.randint(2**62, (batch_size,), device=count.device) % count[-1]
+        return self.stretches(torch.searchsorted(count, draws, right=True), steps)
+
+    def stretches(self, ends: Tensor, steps: int) -> Batch:
+        """The `steps` agent steps that lead up to each of the rows [B]."""
+        times = torch.arange(-steps, 1, device=ends.device)
+        rows = (ends + times[:, None]) % self.capacity  # [steps + 1, B]
+
+        # A stack looks back 2, 1 and 0 rows, but not past a reset: at age 1, it is 1, 1 and 0.
+        back = torch.arange(STACK - 1, -1, -1, device=ends.device)
+        back = torch.minimum(back, self.ages[rows][..., None])
+        stacks = (rows[..., None] - back) % self.capacity
+        return Batch(stacks, self.actions[rows[1:]], self.rewards[rows[1:]])
+
+    def observe(self, stacks: Tensor, shifts: Tensor) -> Tensor:
+        """Stacks [N, STACK], cropped at shifts [N, 2], as pixels [N, 9, H, H]."""
+        # A view, not a copy: crops[row, :, y, x] is the row's crop whose corner is (y, x).
+        crops = self.frames.unfold(2, self.image_size, 1).unfold(3, self.image_size, 1)
+        pixels = crops[stacks, :, shifts[:, :1], shifts[:, 1:]].flatten(1, 2)
+        return pixels.contiguous(memory_format=torch.channels_last).float()
 
 
-def require_memory(size: int, device: torch.device, flags: str) -> None:
-    if size > (room := memory_of(device)):
-        sys.exit(
-            f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}"
-        )
+def random_crop(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
+    """SAC's view: [B, STACK] -> [B, 9, H, H] in [0, 1]. As in PlayVirtual, offsets are 0..15."""
+    shifts = torch.randint(replay.margin, (len(stacks), 2), device=stacks.device)
+    return replay.observe(stacks, shifts).div_(255)
+
+
+def crop_and_scale(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
+    """The SSL view, with offsets 0..16 and an intensity: [..., STACK] -> [N, 9, H, H]."""
+    stacks = stacks.reshape(-1, STACK)
+    shifts = torch.randint(replay.margin + 1, (len(stacks), 2), device=stacks.device)
+    return random_intensity(replay.observe(stacks, shifts))
+
+
+def random_intensity(pixels: Tensor) -> Tensor:
+    """Scales each sample of [N, C, H, H] from 0 .. 255 to about 0 .. 1, in place."""
+    noise = torch.randn(len(pixels), 1, 1, 1, device=pixels.device).clamp(-2, 2)
+    return pixels.mul_((1 + INTENSITY * noise) / 255)
+
+
+# --- Layers, and the optimiser ---
+
+
+def relu_mlp(*widths: int) -> nn.Sequential:
+    layers = nn.Sequential(nn.Linear(widths[0], widths[1]))
+    for inputs, outputs in itertools.pairwise(widths[1:]):
+        layers.extend([nn.ReLU(), nn.Linear(inputs, outputs)])
+    return layers
+
+
+def orthogonal(layer: nn.Module) -> None:
+    """Orthogonal weights; a convolution has them in its centre tap alone."""
+    if isinstance(layer, nn.Linear):
+        nn.init.orthogonal_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    elif isinstance(layer, nn.Conv2d) and layer.bias is not None:
+        nn.init.zeros_(layer.weight)
+        nn.init.zeros_(layer.bias)
+        centre_tap = layer.weight.data[:, :, 1, 1]
+        centre_tap.copy_(nn.init.orthogonal_(centre_tap, gain=2**0.5))
+
+
+def parameters_of(*modules: nn.Module) -> list[nn.Parameter]:
+    return [p for module in modules for p in module.parameters()]
 
 
 def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
@@ -683,228 +786,154 @@ def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
 
 @torch.no_grad()
 def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
-    """target += tau * (online - target), where tau is a number or a tensor."""
+    """The target update: target += tau * (online - target), where tau is a number or a tensor."""
     for old, new in zip(target.parameters(), online.parameters(), strict=True):
         old.lerp_(new, tau)
 
 
-class Graphed:
-    """Calls a function on device copies of its inputs; on a GPU, as one replayed CUDA graph.
-
-    The function must keep its shapes, change its state in place and read nothing back to the host.
-    Whatever varies goes in as an input. Each call overwrites the outputs of the one before.
-    """
-
-    def __init__(self, function: Callable, device: torch.device, enabled: bool) -> None:
-        self.function, self.device, self.calls = function, device, 0
-        self.stream = torch.cuda.Stream() if enabled and device.type == "cuda" else None
-        self.inputs: list[Tensor] = []
-
-    def __call__(self, *values: Any) -> Any:
-        self.calls += 1
-        tensors = [torch.as_tensor(value) for value in values]
-        self.inputs = self.inputs or [torch.empty_like(x, device=self.device) for x in tensors]
-        for fixed, x in zip(self.inputs, tensors, strict=True):
-            fixed.copy_(x.pin_memory() if fixed.is_cuda and x.is_cpu else x, non_blocking=True)
-        if self.stream is None:
-            return self.function(*self.inputs)
-        if self.calls <= 3:  # real calls, in which libraries and optimisers allocate their state
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                self.outputs = self.function(*self.inputs)
-            torch.cuda.current_stream().wait_stream(self.stream)
-            return self.outputs
-        if self.calls == 4:  # capturing executes nothing, so this call is replayed too
-            self.graph = torch.cuda.CUDAGraph()
-            try:
-                with torch.cuda.graph(self.graph, stream=self.stream):
-                    self.outputs = self.function(*self.inputs)
-            except RuntimeError as error:
-                raise RuntimeError("CUDA graph capture failed; use --no-cudagraphs") from error
-        self.graph.replay()
-        return self.outputs
+# --- Environment ---
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def rendering() -> Iterator[None]:
+    """Picks a GL backend that needs no screen, and explains a failure to get one."""
+    if sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl" if ctypes.util.find_library("EGL") else "osmesa")
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
-    finally:
-        draft.unlink(missing_ok=True)
+        if os.environ.get("MUJOCO_GL") == "egl" and torch.cuda.is_available():
+            render_on_the_training_gpu()
+        yield
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}; pip install dm_control, which needs Python 3.11 or 3.12")
+    except Exception as error:  # each backend fails in a way of its own
+        sys.exit(
+            f"error: cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL')} ({error!r:.90})\n"
+            "Install libegl1 and libgl1-mesa-dri for MUJOCO_GL=egl, or libosmesa6 for osmesa"
+        )
 
 
-def load(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        sys.exit(f"error: {path} is not a file")
-    try:
-        saved = dict(torch.load(path, "cpu", weights_only=True))
-    except Exception:  # torch.load has no error type of its own
-        sys.exit(f"error: {path} is damaged or not a file of weights; replace it")
-    if saved.get("format", FORMAT) not in range(1, FORMAT + 1):
-        sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
-    return saved
+def render_on_the_training_gpu() -> None:
+    """dm_control ignores CUDA_VISIBLE_DEVICES, and EGL has an order of its own for the GPUs."""
+    from mujoco.egl import egl_ext as egl
+
+    egl_index = {}  # by CUDA's number
+    for index, device in enumerate(egl.eglQueryDevicesEXT()):
+        with suppress(Exception):  # a device that is not NVIDIA's has no such number
+            egl_index[str(egl.eglQueryDeviceAttribEXT(device, egl.EGL_CUDA_DEVICE_NV))] = index
+    ours = "0"
+    if len(egl_index) > torch.cuda.device_count():  # this driver numbers the hidden GPUs too
+        ours = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    if ours in egl_index:
+        os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(egl_index[ours]))
 
 
-def new_folder(name: str) -> Path:
-    """runs/{name}__{time}, waiting for a second that no other run has taken."""
-    while True:
-        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            return folder
-        time.sleep(0.2)
+def announce_renderer(renderer: str) -> None:
+    print(f"Rendering with {renderer}", flush=True)
+    if any(
+        name in renderer.lower() for name in ("llvmpipe", "softpipe", "swiftshader", "software")
+    ):
+        print(
+            "warning: that is a software renderer, which adds hours to a run. An NVIDIA GPU needs"
+            " MUJOCO_GL=egl and its driver's EGL library (in Docker, the graphics capability)",
+            file=sys.stderr,
+        )
 
 
-class Run:
-    """The run folder: curves, a checkpoint while training, and at the end weights and results."""
-
-    def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        self.args, self.name = args, name
-        self.flags = json.loads(json.dumps(asdict(args), default=str))
-        try:
-            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
-            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-            self.finished = self.weights.exists()
-            self.saved = self.read(self.weights if self.finished else self.checkpoint)
-            self.step: int = self.saved.get("step", 0)
-            self.writer = SummaryWriter(
-                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
-            )
-        except OSError as error:
-            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
-        self.began = time.time() - self.saved.get("seconds", 0)
-        cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
-        rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
-        self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
-        self.gpu = device.type == "cuda"
-        self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
-        self.training, self.signal = False, 0
-        self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
-        print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
-
-    def read(self, path: Path) -> dict[str, Any]:
-        """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not (self.folder / "results.json").exists():
-            return {}
-        saved = load(path) if path.exists() else {}
-        if saved.get("script") != SCRIPT:
-            sys.exit(f"error: {self.folder} is not a run of {SCRIPT}.py; change --run-dir")
-        changed = [
-            f"{flag(name)} was {value}"
-            for name, value in saved["args"].items()
-            if value != self.flags.get(name) and not re.fullmatch(FREE_FLAGS, name)
-        ]
-        if changed:
-            sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
-        return saved
-
-    def restore(self, agent: "Agent") -> None:
-        """Goes on from the checkpoint. Call it last: it sets the random generators."""
-        agent.load_state_dict(self.saved["agent"])
-        for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
-        torch.set_rng_state(self.saved["rng"])
-        if self.gpu and self.saved["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(self.saved["cuda_rng"])
-
-    def save(self, path: Path, **contents: Any) -> None:
-        header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
-        header |= {"device": self.device_name, "seconds": time.time() - self.began}
-        with atomic(path) as file:
-            torch.save(header | contents, file)
-
-    def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
-        """The steps still to take. Between some, it saves the agent and what `state` returns."""
-        self.training, self.logged = True, (self.step, time.time())
-        bar = partial(tqdm, mininterval=1, miniters=1, smoothing=0.9, disable=self.finished)
-        for step in bar(range(self.step, total), "training", total, initial=self.step):
-            self.step = step + 1
-            yield step
-            stopping = self.signal  # read once: a signal may come at any moment
-            if stopping or self.step % self.args.checkpoint_every == 0 or self.step == total:
-                self.check({"a weight": float(nn.utils.get_total_norm(agent.parameters()))})
-                self.writer.flush()
-                self.save(
-                    self.checkpoint,
-                    agent=agent.state_dict(),
-                    optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
-                    rng=torch.get_rng_state(),
-                    cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
-                    **{name: get() for name, get in state.items()},
-                )
-            if stopping:
-                break
-        self.training = False
-        if self.signal:
-            self.stop(self.signal)
-
-    def stop(self, number: int, _frame: Any = None) -> None:
-        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again."""
-        self.signal = number
-        if not self.training:
-            self.writer.close()
-            folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
-            command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
-            print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
-            sys.exit(128 + number)
-
-    def check(self, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            if not math.isfinite(value):
-                self.writer.close()
-                sys.exit(
-                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
-                    " that. Start a run with a lower --learning-rate"
-                )
-
-    def log(self, metrics: dict[str, Any]) -> None:
-        values = {tag: float(value) for tag, value in metrics.items()}
-        self.check(values)
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, self.step)
-
-    def speed(self) -> dict[str, float]:
-        """Steps a second since the last call."""
-        (step, then), self.logged = self.logged, (self.step, time.time())
-        return {"charts/SPS": (self.step - step) / (self.logged[1] - then)}
-
-    def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
-        results = {
-            "format": FORMAT,
-            "script": SCRIPT,
-            "exp_name": self.args.exp_name,
-            "env_id": self.name,
-            "seed": self.args.seed,
-            "args": self.flags,
-            "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.saved["device"] if self.finished else self.device_name,
-            "seconds": round(time.time() - self.began, 1),
-        }
-        with atomic(self.folder / "results.json") as file:
-            file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
-        for path in self.checkpoint, *self.folder.glob(".*.partial"):
-            path.unlink(missing_ok=True)
-        self.writer.close()
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-        print(f"{summary}\nRun folder: {self.folder}")
+def task_name(text: str) -> str:
+    """ball_in_cup-catch, from ball-in-cup-catch, dm_control/ball_in_cup-catch-v0, ..."""
+    with rendering():
+        from dm_control import suite
+    tasks = {"".join(task).replace("_", "").lower(): "-".join(task) for task in suite.ALL_TASKS}
+    key = re.sub(r"^dm_control/|-v\d$|[\W_]", "", text.strip().lower())
+    if key not in tasks:
+        nearest = difflib.get_close_matches(key, tasks, n=1, cutoff=0)[0]
+        raise ValueError(f"unknown task {text!r}; the nearest is {tasks[nearest]}")
+    return tasks[key]
 
 
-def save_gif(path: Path, frames: list[Any], milliseconds: int) -> None:
-    first, *rest = map(Image.fromarray, frames)
-    with atomic(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+def load_task(env_id: str) -> Any:
+    """dm_control's environment, which has rendered once, and on it the name of its renderer."""
+    with rendering():
+        from dm_control import suite
+        from OpenGL import GL  # which dm_control brings
+
+        env = suite.load(*env_id.split("-"), task_kwargs={"random": 0})
+        env.physics.render(8, 8)
+        with env.physics.contexts.gl.make_current() as context:
+            env.renderer = context.call(GL.glGetString, GL.GL_RENDERER).decode()
+    return env
 
 
-# --- Evaluation and training ---
+class Task:
+    """A task as pixels, with actions in [-1, 1]. It moves one control step at a time."""
+
+    def __init__(self, args: Args, stream: int) -> None:
+        self.args = args
+        self.stream = stream  # keeps the episodes of training and of evaluation apart
+        self.env = load_task(args.env_id)
+        self.renderer = getattr(self.env, "renderer", "an unknown renderer")
+        spec = self.env.action_spec()
+        bounded = spec.maximum < 1e9
+        self.low = np.where(bounded, spec.minimum, -1)
+        self.high = np.where(bounded, spec.maximum, 1)
+        self.action_dim = spec.shape[0]
+        self.agent_steps = 0
+        self.reset(0)
+
+    def render(self, side: int) -> np.ndarray:
+        camera = 2 if self.args.env_id.startswith("quadruped") else 0  # the one that follows it
+        return self.env.physics.render(side, side, camera_id=camera).copy()
+
+    def frame(self) -> np.ndarray:
+        return self.render(self.args.image_size + self.args.margin).transpose(2, 0, 1).copy()
+
+    def reset(self, episode: int) -> None:
+        """An episode follows from its seed and its actions, which is how a run resumes."""
+        self.env.task.random.seed([self.args.seed, self.stream, episode])
+        self.env.reset()
+        self.episode = episode
+        self.actions: list[np.ndarray] = []  # one for each control step so far
+        self.score = 0.0
+        self.age = 0
+        self.over = False
+        frame = self.frame()
+        self.obs = np.concatenate([frame] * STACK)
+        self.row = (frame, np.zeros(self.action_dim, np.float32), 0.0, self.age)
+
+    def wants_action(self) -> bool:
+        return len(self.actions) % self.args.repeat == 0
+
+    def step(self, action: np.ndarray) -> bool:
+        """True if that ended an agent step, which `row` then describes for replay."""
+        if self.wants_action():
+            self.reward = 0.0
+        timestep = self.env.step(self.low + (action + 1) / 2 * (self.high - self.low))
+        self.actions.append(action)
+        self.reward += float(timestep.reward)
+        self.score += float(timestep.reward)
+        self.over = timestep.last() or len(self.actions) == EPISODE
+        if not (self.over or self.wants_action()):
+            return False
+
+        self.age += 1
+        self.agent_steps += 1
+        frame = self.frame()
+        self.obs = np.concatenate([self.obs[len(frame) :], frame])
+        self.row = (frame, action, self.reward, self.age)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        actions = torch.tensor(np.array(self.actions))
+        return {"episode": self.episode, "actions": actions, "agent_steps": self.agent_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset(state["episode"])
+        for action in state["actions"].numpy():
+            self.step(action)
+        self.agent_steps = state["agent_steps"]
+
+
+# --- Evaluation ---
 
 
 def play_episode(task: Task, episode: int, act: Callable, video: list | None = None) -> float:
@@ -918,73 +947,615 @@ def play_episode(task: Task, episode: int, act: Callable, video: list | None = N
     return task.score
 
 
-def evaluate_policy(task: Task, act: Callable, run: Run) -> list[float]:
+def evaluate_policy(task: Task, act: Callable, run: "Run") -> list[float]:
     """The mean action's returns, from the same starts every time. A signal cuts it short."""
     episodes = tqdm(range(run.args.eval_episodes), "evaluating", leave=False)
     returns = [play_episode(task, episode, act) for episode in episodes if not run.signal]
-    if not run.signal:
-        run.log({"eval/episodic_return": np.mean(returns)})
+    run.log_evaluation(returns)
     return returns
 
 
-def main(args: Args | None = None) -> None:
-    args = args or tyro.cli(Args)
-    device = set_up(args)
-    task, eval_task = Task(args, stream=0), Task(args, stream=1)
-    replay = ReplayBuffer(args, task.action_dim, device)
-    agent = Agent(args, task.action_dim, device)
-    graphed = partial(Graphed, device=device, enabled=args.cudagraphs)
-    explore, exploit = (graphed(partial(agent.act, explore=on)) for on in (True, False))
-    updates = [graphed(partial(agent.update, replay, turn)) for turn in (True, False)]
-    add, total = graphed(replay.add), args.total_timesteps
-
-    run = Run(args, args.env_id, device, "model.pt")
-    if run.finished:
-        agent.load_state_dict(run.saved["weights"])
-    elif run.saved:
-        task.load_state_dict(run.saved["task"])
-        replay.load_state_dict(run.saved.pop("replay"))
-        run.restore(agent)
-    else:
-        add(*task.row)
-
-    losses: dict[str, Tensor] = {}
-    for step in run.steps(total, agent, task=task.state_dict, replay=replay.state_dict):
-        if not task.wants_action():
-            action = task.actions[-1]
-        elif task.agent_steps < args.learning_starts:
-            action = (2 * torch.rand(task.action_dim) - 1).numpy()
-        else:
-            action = explore(task.obs).cpu().numpy()
-            losses |= updates[task.agent_steps % 2](step)
-            if not np.isfinite(action).all():  # before it reaches the physics
-                run.check({"an action": action.sum()})
-
-        if task.step(action):  # the physics runs while the GPU learns
-            add(*task.row)
-        if task.over:
-            length = len(task.actions)
-            run.log({"charts/episodic_return": task.score, "charts/episodic_length": length})
-            task.reset(task.episode + 1)
-            add(*task.row)
-
-        if run.step % 200 == 0 or run.step == total:
-            run.log(losses | run.speed() | {"charts/alpha": agent.log_alpha.detach().exp()})
-        if run.step % args.eval_every == 0 and run.step < total:
-            evaluate_policy(eval_task, exploit, run)
-    if not run.finished:
-        run.save(run.weights, weights=agent.state_dict())
-
-    returns = evaluate_policy(eval_task, exploit, run)
+def evaluate_task_and_finish(task: Task, act: Callable, run: "Run") -> None:
+    args = run.args
+    returns = evaluate_policy(task, act, run)
     if args.capture_video:
         frames: list[np.ndarray] = []
-        play_episode(eval_task, 0, exploit, frames)
-        milliseconds = 1000 * eval_task.env.control_timestep() * args.repeat
-        save_gif(run.folder / "video.gif", frames, max(round(milliseconds), 20))
+        play_episode(task, 0, act, frames)
+        milliseconds = round(1000 * task.env.control_timestep() * args.repeat)
+        save_gif(run.folder / "video.gif", frames, max(milliseconds, 20))  # viewers go no faster
     task.env.physics.free()
-    eval_task.env.physics.free()
+    protocol = {
+        "gl_backend": os.environ.get("MUJOCO_GL"),
+        "gl_renderer": task.renderer,
+        "action_repeat": args.repeat,
+        "control_steps": run.step,
+        "agent_steps": load(run.weights).get("agent_steps"),  # the oldest files lack it
+    }
     summary = f"Mean return over {args.eval_episodes} episodes: {np.mean(returns):.1f}"
-    run.finish(summary, ["dm_control", "mujoco"], returns=returns)
+    run.finish(summary, ["dm_control", "mujoco"], protocol=protocol, returns=returns)
+
+
+def save_gif(path: Path, frames: list[Any], milliseconds: int) -> None:
+    first, *rest = map(Image.fromarray, frames)
+    with atomic(path) as file:
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+
+
+@torch.no_grad()
+def mean_q_value(agent: Agent, replay: ReplayBuffer) -> Tensor:
+    """Of 32 transitions spread over the buffer. Measuring must draw no random number."""
+    ends = replay.can_end(steps=1).nonzero()[:, 0]
+    batch = replay.stretches(ends[:: math.ceil(len(ends) / 32)], steps=1)
+    stacks = batch.stacks[0]
+    obs = replay.observe(stacks, torch.full_like(stacks[:, :2], replay.margin // 2)) / 255
+    return twin_q(agent.q1, agent.q2, agent.encoder(obs), batch.actions[0]).mean()
+
+
+# --- Checking the flags ---
+
+
+def check_args(args: Args) -> None:
+    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    args.run_dir = as_path(args.run_dir)
+    if not args.exp_name:
+        args.exp_name = f"sac-{args.ssl}"
+
+    require_positive(args, "total_timesteps", "learning_starts", "action_repeat", "buffer_size")
+    require_positive(args, "batch_size", "ssl_batch_size", "learning_rate")
+    require_positive(args, "jumps", "virtual_trajectories")
+    require_positive(args, "filters", "hidden_width", "model_width", "projector_width")
+    require_positive(args, "checkpoint_every", "eval_every", "eval_episodes")
+    require_positive(args, "seed", "barlow_lambda", "covariance_weight", or_zero=True)
+    require_positive(args, "gamma", or_zero=True, most=1)
+    if not 15 <= args.image_size <= 400:
+        raise ValueError("--image-size must be at least 15 and at most 400")
+    if args.jumps > min(args.learning_starts, EPISODE // args.repeat):
+        raise ValueError("--jumps must fit in --learning-starts, and in an episode")
+    least = 2 * args.jumps + 2 * STACK
+    if args.buffer_size < least:
+        raise ValueError(f"--buffer-size must be at least {least}")
+    if args.total_timesteps <= args.learning_starts * args.repeat:
+        raise ValueError(f"--total-timesteps must exceed {args.repeat} x --learning-starts")
+    if args.ssl_batch_size < 2:
+        raise ValueError("--ssl-batch-size must be at least 2, for batch statistics")
+
+
+def parse_flags() -> Args:
+    """Reads the command line. A command, unlike a caller of main, wants no tracebacks."""
+
+    def thread_failed(failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, OSError):  # TensorBoard passes those on to Run
+            threading.__excepthook__(failure)
+
+    threading.excepthook = thread_failed
+    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))
+    return tyro.cli(Args)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_path(value: Any) -> Any:
+    """Saved flags hold their paths as text. None stays None."""
+    return None if value is None else Path(os.path.expanduser(value))
+
+
+def require_positive(args: Args, *names: str, or_zero: bool = False, most: int = 2**31 - 1) -> None:
+    """Refuses a flag outside (0, most], or [0, most]. One that is None passes."""
+    for name in names:
+        value = getattr(args, name)
+        if value is None or 0 < value <= most or (or_zero and value == 0):
+            continue
+        bracket = "[" if or_zero else "("
+        raise ValueError(f"{flag(name)} must be in {bracket}0, {most}]")
+
+
+# --- Plumbing, the same in every script: the device and CUDA graphs ---
+
+
+def gpu_problem() -> str:
+    """Why the GPU cannot be used, and the cure. Empty if it can, or if there is none."""
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        return "This PyTorch was built without CUDA. Install one of its CUDA builds."
+    try:
+        if torch.cuda.device_count() > 0:  # it counts even a card whose driver is too old
+            torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        return (
+            f"{str(error).splitlines()[0]}\nAn old driver, or 'no kernel image', needs a PyTorch"
+            " built for it. The CUDA 12.6 build serves drivers from 525 on, and a V100 or P100."
+        )
+    return ""
+
+
+def set_up(args: Args) -> torch.device:
+    """Seeds torch, and picks and tunes the device."""
+    torch.manual_seed(args.seed)
+    if args.cuda and (problem := gpu_problem()):
+        if torch.cuda.is_available():
+            sys.exit(f"error: the GPU cannot be used; mend it, or pass --no-cuda.\n{problem}")
+        rule = "!" * 80
+        warning = "WARNING: the GPU cannot be used, so this runs on the CPU, many times slower."
+        print(rule, warning, problem, rule, sep="\n", file=sys.stderr)
+
+    if args.cuda and torch.cuda.is_available():
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.backends.cudnn.benchmark = not args.torch_deterministic
+        torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        return torch.device("cuda")
+
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    return torch.device("cpu")
+
+
+def memory_of(device: torch.device) -> float:
+    """The bytes that data may take on a device, leaving some for the work."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return 0.9 * (torch.cuda.mem_get_info()[0] + cached)
+    return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def require_memory(size: int, device: torch.device, flags: str) -> None:
+    """Announces what fits too, since a cluster's own limit kills without a word."""
+    room = memory_of(device)
+    if size > room:
+        sys.exit(
+            f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
+            f" {room / 1e9:.1f}; lower {flags}"
+        )
+    print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
+
+
+class Graphed:
+    """Calls a function on device copies of its inputs; on a GPU, as one replayed CUDA graph.
+
+    The function must keep its shapes, change its state in place and read nothing back to the host.
+    Whatever varies goes in as an input. Each call overwrites the outputs of the one before.
+    """
+
+    def __init__(self, function: Callable, device: torch.device, enabled: bool) -> None:
+        self.function = function
+        self.device = device
+        self.stream = torch.cuda.Stream() if enabled and device.type == "cuda" else None
+        self.inputs: list[Tensor] = []
+        self.calls = 0
+
+    def __call__(self, *values: Any) -> Any:
+        self.copy_in([torch.as_tensor(value) for value in values])
+        self.calls += 1
+        if self.stream is None:
+            return self.function(*self.inputs)
+        if self.calls <= 3:  # real calls, in which libraries and optimisers allocate their state
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                self.outputs = self.function(*self.inputs)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return self.outputs
+        if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+            gc.collect()  # a compiled kernel that is freed during the capture would end it
+            self.graph = torch.cuda.CUDAGraph()
+            try:
+                with torch.cuda.graph(self.graph, stream=self.stream):
+                    self.outputs = self.function(*self.inputs)
+            except RuntimeError as error:
+                raise RuntimeError("CUDA graph capture failed; use --no-cudagraphs") from error
+        self.graph.replay()
+        return self.outputs
+
+    def copy_in(self, tensors: list[Tensor]) -> None:
+        """A graph reads fixed tensors. A value that they cannot hold (0.5 after 0) starts anew."""
+        fits = len(tensors) == len(self.inputs) and all(
+            x.shape == fixed.shape and torch.promote_types(x.dtype, fixed.dtype) == fixed.dtype
+            for fixed, x in zip(self.inputs, tensors, strict=True)
+        )
+        if not fits:
+            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
+            self.calls = 0
+        for fixed, x in zip(self.inputs, tensors, strict=True):
+            if fixed.is_cuda and x.is_cpu:
+                x = x.pin_memory()  # so that the copy does not wait for the GPU
+            fixed.copy_(x, non_blocking=True)
+
+
+# --- Plumbing, the same in every script: files and the run folder ---
+
+SCRIPT = Path(__file__).stem
+FORMAT = 1  # of every file written
+# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+FREE_FLAGS = (
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
+    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+"
+)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Writes a file that appears whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def load(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        sys.exit(f"error: {path} is not a file")
+    if not os.access(path, os.R_OK):
+        sys.exit(f"error: you have no permission to read {path}")
+    try:
+        saved = dict(torch.load(path, "cpu", weights_only=True))
+    except Exception:  # torch.load has no error type of its own
+        with path.open("rb") as file:  # torch.save writes a zip archive
+            cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
+        if cut_short:
+            sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
+        sys.exit(
+            f"error: {path} is not a dictionary of tensors, as torch.save makes of a state_dict"
+        )
+    if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
+        sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
+    return saved
+
+
+def sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def make_folder(folder: Path, what: str, option: str) -> None:
+    try:
+        for path in folder, *folder.parents:
+            if path.is_symlink() and not path.exists():
+                sys.exit(f"error: {path} links to the missing {path.readlink()}; make that folder")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"error: cannot write {what} ({error}); change {option}")
+
+
+def new_folder(name: str) -> Path:
+    """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    make_folder(Path("runs"), "the run folder", "--run-dir")
+    name = name.replace("/", "-").replace("\\", "-")
+    while True:
+        folder = Path("runs", f"{name}__{int(time.time())}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+        time.sleep(0.2)
+
+
+def flags_of(args: Args) -> dict[str, Any]:
+    """The flags as they are saved: paths become text, and tuples lists."""
+    return json.loads(json.dumps(asdict(args), default=str))
+
+
+def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{flag(name)} was {value}"
+        for name, value in before.items()
+        if value != now.get(name) and not re.fullmatch(FREE_FLAGS, name)
+    ]
+
+
+def markdown_table(flags: dict[str, Any]) -> str:
+    escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
+    rows = [f"|{name}|{str(value).translate(escapes)}|" for name, value in flags.items()]
+    return "\n".join(["|flag|value|", "|-|-|", *rows])
+
+
+def start_tracking(args: Args, run_id: str) -> Any:
+    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
+    try:
+        import wandb
+    except ModuleNotFoundError:
+        sys.exit("error: --track needs Weights & Biases; pip install wandb")
+    try:
+        return wandb.init(
+            project=args.wandb_project_name,
+            entity=args.wandb_entity,
+            name=f"{args.exp_name}__{args.seed}",
+            config=flags_of(args),
+            id=run_id,
+            resume="allow",
+            allow_val_change=True,
+            sync_tensorboard=True,
+        )
+    except wandb.Error as error:
+        sys.exit(f"error: --track cannot start ({error}); WANDB_MODE=offline needs no server")
+
+
+class Run:
+    """The run folder: curves, a checkpoint while training, and at the end weights and results."""
+
+    def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
+        self.args = args
+        self.name = name
+        self.flags = flags_of(args)
+        self.gpu = device.type == "cuda"
+        self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
+        self.training = False
+        self.signal = 0  # the number of the one that asked for a stop
+        self.resources = ExitStack()  # closed when the run stops, fails or finishes
+        try:
+            self.open_folder(weights)
+            self.open_curves()
+        except BaseException:
+            self.resources.close()
+            raise
+        self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
+        print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
+
+    def open_folder(self, weights: str) -> None:
+        """Takes the folder for this process, and reads what earlier starts left there."""
+        args = self.args
+        try:
+            self.folder = args.run_dir or new_folder(f"{self.name}__{args.exp_name}__{args.seed}")
+            make_folder(self.folder, "the run folder", "--run-dir")
+            lock_file = self.folder.resolve() / ".lock"  # the system unlocks it if we are killed
+            lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
+            lock.acquire()
+        except filelock.Timeout:
+            sys.exit(
+                f"error: another process is running in {self.folder}; wait or change --run-dir"
+            )
+        except OSError as error:
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.resources.callback(lock.release, force=True)
+        self.resources.callback(lock_file.unlink, missing_ok=True)
+
+        self.checkpoint = self.folder / "checkpoint.pt"
+        self.weights = self.folder / weights
+        self.finished = self.weights.exists()
+        self.saved = self.read(self.weights if self.finished else self.checkpoint)
+        self.hashes = self.check_hashes()
+        self.evaluations = self.read_evaluations()
+        self.step: int = self.saved.get("step", 0)
+        self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
+        self.began = time.time() - self.saved.get("seconds", 0)
+        self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+
+    def open_curves(self) -> None:
+        if self.args.track:
+            self.resources.callback(start_tracking(self.args, self.id).finish)
+        with writing(self.folder):  # purge_step hides what was logged after the checkpoint
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
+            self.writer.add_text("hyperparameters", markdown_table(self.flags), self.step)
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """What an earlier start of this same run saved, if anything."""
+        foreign = f"error: {self.folder} is not a run of {SCRIPT}.py"
+        if not path.exists():
+            if (self.folder / "results.json").exists():
+                sys.exit(f"{foreign}, or its {self.weights.name} is missing; change --run-dir")
+            return {}
+        saved = load(path)
+        if saved.get("script") != SCRIPT:
+            sys.exit(f"{foreign}; change --run-dir")
+
+        changed = changed_flags(saved["args"], self.flags)
+        if not changed and self.flags.keys() - saved["args"].keys():
+            # The script has gained flags since. For the saved run, they had their defaults.
+            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            changed = changed_flags(flags_of(Args(**kept)), self.flags)
+        if changed:
+            sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
+        return saved
+
+    def check_hashes(self) -> dict[str, Any]:
+        """The hashes of each version of the script that has run here, and of --pretrained."""
+        script = sha256(Path(__file__))
+        path = getattr(self.args, "pretrained", None)
+        pretrained = sha256(path) if path else None
+        if not self.saved:
+            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+
+        first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
+        if first_pretrained not in (None, pretrained):
+            sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
+        scripts = self.saved.get("script_sha256", [None])
+        if script != scripts[-1]:
+            print(
+                f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
+            )
+            scripts = [*scripts, script]
+        return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
+
+    def read_evaluations(self) -> list[dict[str, Any]]:
+        """All that results.json holds now, oldest first."""
+        path = self.folder / "results.json"
+        try:
+            latest = dict(json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            return []
+        except (OSError, TypeError, ValueError) as error:
+            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
+        return [*latest.pop("earlier_evaluations", []), latest]
+
+    def restore(self, agent: Agent) -> None:
+        """Goes on from the checkpoint. Call it last: it sets the random generators."""
+        agent.load_state_dict(self.saved["agent"])
+        for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
+            optimizer.load_state_dict(state)
+        torch.set_rng_state(self.saved["rng"])
+        if self.gpu and self.saved["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(self.saved["cuda_rng"])
+
+    def save(self, path: Path, **contents: Any) -> None:
+        header = {
+            "format": FORMAT,
+            "script": SCRIPT,
+            "args": self.flags,
+            "step": self.step,
+            "device": self.device_name,
+            "seconds": time.time() - self.began,
+            "run_id": self.id,
+        }
+        with atomic(path) as file:
+            torch.save(header | self.hashes | contents, file)
+
+    def save_checkpoint(self, agent: Agent, state: dict[str, Any]) -> None:
+        for tensors in agent.state_dict(), state.get("replay", {}):
+            self.check(
+                {name: float(x.sum()) for name, x in tensors.items() if x.is_floating_point()}
+            )
+        with writing(self.folder):
+            self.writer.flush()
+        self.save(
+            self.checkpoint,
+            agent=agent.state_dict(),
+            optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
+            rng=torch.get_rng_state(),
+            cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
+            owes_evaluation=self.owes_evaluation,
+            **state,
+        )
+
+    def steps(self, total: int, agent: Agent, **state: Callable) -> Iterator[int]:
+        """Yields the number of steps taken so far, which is 1 less than self.step, until `total`.
+
+        Between some steps it saves the agent, and whatever the functions in `state` return.
+        """
+        self.total = total
+        self.training = True
+        self.logged = (self.step, time.time())
+        pace: dict[str, Any] = {"mininterval": 1, "miniters": 1, "smoothing": 0.9}
+        remaining = range(self.step, total)
+        self.bar = tqdm(
+            remaining, "training", total, initial=self.step, disable=self.finished, **pace
+        )
+        for step in self.bar:
+            self.step = step + 1
+            yield step
+            stopping = self.signal  # read once: a signal may come at any moment
+            if stopping or self.every(self.args.checkpoint_every):
+                self.save_checkpoint(agent, {name: get() for name, get in state.items()})
+            if stopping:
+                self.close()
+                break
+        self.training = False
+        if self.signal:
+            self.stop(self.signal)
+
+    def every(self, steps: int) -> bool:
+        """True once in so many steps, and at the last."""
+        return self.step % steps == 0 or self.step == self.total
+
+    def stop(self, number: int, _frame: Any = None) -> None:
+        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again.
+
+        It leaves TensorBoard alone, as the code that it interrupts may hold the writer's lock.
+        """
+        self.signal = number
+        if not self.training:
+            self.restore_handlers()
+            folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
+            command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
+            print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
+            sys.exit(128 + number)
+
+    def restore_handlers(self) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+
+    def close(self) -> None:
+        with self.resources, writing(self.folder):
+            self.writer.close()
+
+    def fail(self, message: str) -> NoReturn:
+        self.close()
+        self.restore_handlers()
+        sys.exit(f"\nerror: {message}")
+
+    def check(self, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            if not math.isfinite(value):
+                self.fail(
+                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
+                    " Start a run with a lower --learning-rate"
+                )
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        values = {tag: float(value) for tag, value in metrics.items()}
+        self.check(values)
+        with writing(self.folder):
+            for tag, value in values.items():
+                self.writer.add_scalar(tag, value, self.step)
+        if self.training and "charts/episodic_return" in values:
+            self.bar.set_postfix({"return": values["charts/episodic_return"]}, refresh=False)
+
+    def log_evaluation(self, returns: list[float]) -> None:
+        """An evaluation that a signal has cut short is owed, and done when the run goes on."""
+        self.owes_evaluation = bool(self.signal)
+        if not self.owes_evaluation:
+            self.log({"eval/episodic_return": np.mean(returns)})
+
+    def speed(self) -> dict[str, float]:
+        """Steps a second since the last call."""
+        last_step, last_time = self.logged
+        now = time.time()
+        self.logged = (self.step, now)
+        return {"charts/SPS": (self.step - last_step) / (now - last_time)}
+
+    def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
+        results = {
+            "format": FORMAT,
+            "script": SCRIPT,
+            "exp_name": self.args.exp_name,
+            "env_id": self.name,
+            "seed": self.args.seed,
+            "args": self.flags,
+            "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
+            "device": self.saved["device"] if self.finished else self.device_name,
+            "seconds": round(time.time() - self.began, 1),
+            **self.hashes,
+            **outcome,
+        }
+        results["earlier_evaluations"] = [  # less any that this one only repeats
+            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
+        ]
+        with atomic(self.folder / "results.json") as file:
+            file.write(json.dumps(results, indent=1).encode() + b"\n")
+        for path in self.checkpoint, *self.folder.glob(".*.partial"):
+            path.unlink(missing_ok=True)
+        self.close()
+        self.restore_handlers()
+        print(f"{summary}\nRun folder: {self.folder}")
+
+
+# --- Unused here, and kept for programs that import them ---
+
+
+def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
+    """require_positive on every number, with patterns for the flags whose limits differ."""
+    for name, value in asdict(args).items():
+        if isinstance(value, Path):
+            setattr(args, name, as_path(value))
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
+            require_positive(args, name, or_zero=bool(re.fullmatch(may_be_zero, name)), most=most)
+
+
+off_diagonal = off_diagonal_squares
 
 
 if __name__ == "__main__":

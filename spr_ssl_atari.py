@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.12.1", "gymnasium>=1.4", "numpy", "opencv-python-headless", "pillow",
-#     "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
+#     "ale-py>=0.12.1", "filelock>=3.15", "gymnasium>=1.4", "numpy", "opencv-python-headless",
+#     "pillow", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """SPR on Atari 100k, with a choice of self-supervised loss.
@@ -16,28 +16,41 @@ Cagatan and Akgun, "Uncovering RL Integration in SSL Loss", https://arxiv.org/ab
     python spr_ssl_atari.py --ssl barlow --env-id PongNoFrameskip-v4
 
 Shapes: B batch, K jumps, A actions, Z atoms, D embedding width.
+
+The method runs from here to the end of main: settings, equations, networks, Agent and the loop.
+After it come replay, noisy layers, the environment, evaluation, diagnostics and plumbing.
 """
 
 import copy
+import ctypes
 import difflib
+import gc
+import hashlib
 import json
 import math
 import os
+import platform
 import re
 import shlex
+import shutil
 import signal
 import sys
+import threading
 import time
+import uuid
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
 
 import ale_py
+import filelock
 import gymnasium as gym
 import numpy as np
 import torch
@@ -48,9 +61,11 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+# --- Settings: those of SPR's code, which the paper keeps (appendix H), unless noted ---
+
 
 class Variant(NamedTuple):
-    objective: str
+    objective: str  # its branch in Agent.ssl_loss
     masked: bool  # leave out predictions at and after a terminal state
     weighted: bool  # weight each sample's loss by its replay importance weight
     batch_size: int
@@ -59,6 +74,7 @@ class Variant(NamedTuple):
     covariance_weight: float = 0.0
 
 
+# The weights of Barlow Twins and VICReg, and High's covariance, are ours: the paper gives none.
 # fmt: off
 VARIANTS = {
     #                     objective masked weighted batch updates weight covariance
@@ -74,11 +90,34 @@ VARIANTS = {
     "none":       Variant("none",   False, False,   32,   2,      0.0),         # Rainbow alone
 }
 # fmt: on
-STACK = 4  # frames in an observation
+
+# VICReg's own weights in equation 8 (Bardes et al., 2022). Its beta is --covariance-weight.
+VARIANCE_WEIGHT = 25  # alpha
+INVARIANCE_WEIGHT = 25  # gamma
+TARGET_STD = 1  # the variance term pushes each feature's standard deviation up to this
+VARIANCE_EPS = 1e-4  # epsilon, under the square root
+BARLOW_EPS = 1e-5  # of the batch norm in Barlow Twins' code
+
+# SPR's code (Schwarzer et al., 2021): its loss, its augmentation and its Rainbow.
+NORMALIZE_EPS = 1e-3  # the least length by which an embedding is divided
 PAD = 4  # the largest random shift, in pixels
-ATOMS = 51
+INTENSITY = 0.05  # the standard deviation of the random brightness
+STACK = 4  # frames in an observation
+HIDDEN = 256  # units in each side of the dueling head
+NOISE_SIGMA = 0.5  # sigma_0 of the noisy layers
+ATOMS = 51  # Z, of the distribution of returns
 V_MAX = 10.0  # the atoms span [-V_MAX, V_MAX]
-MAX_FRAMES = 108_000  # a game is cut off after 30 minutes
+PRIORITY_EXPONENT = 0.5  # alpha of prioritised replay
+BETA_START = 0.4  # the importance weights' exponent, which rises linearly to 1
+MAX_GRAD_NORM = 10
+ADAM_EPS = 1.5e-4
+EVAL_EPSILON = 0.001  # the chance of a random action in evaluation
+
+# The Atari 100k protocol.
+FRAME_SKIP = 4  # emulator frames in an agent step
+NOOP_MAX = 30  # a game starts with up to so many idle frames
+MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
+STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al., 2018)
 
 
 @dataclass
@@ -106,7 +145,7 @@ class Args:
     checkpoint_every: int = 10_000
     """steps between checkpoints"""
     eval_episodes: int = 100
-    """whole games played after training"""
+    """whole games in an evaluation"""
     capture_video: bool = False
     """save a game of the final policy as video.gif"""
     dormant_threshold: float = 0.025
@@ -140,122 +179,428 @@ class Args:
     ssl_weight: float | None = None
     """the SSL loss's weight (default: SPR's 5; our own 1e-3 for Barlow Twins and 1 for VICReg)"""
     barlow_lambda: float = 0.0051
-    """lambda in equation 1"""
+    """lambda in equation 1; the value is that of Barlow Twins' code"""
     covariance_weight: float | None = None
-    """beta in equation 8 (default: 1 for vicreg-low; otherwise our own 10)"""
+    """beta in equation 8 (default: VICReg's 1 for vicreg-low; otherwise our own 10)"""
+
+    sticky_actions: bool = False
+    """repeat the last action a quarter of the time, in evaluation too; the paper does not"""
+    eval_every: int | None = None
+    """steps between evaluations during training, which change no weight (default: none)"""
+    eval_max_frames: int | None = None
+    """emulator frames after which an evaluation game is cut off (default: 108,000)"""
+    track: bool = False
+    """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
+    wandb_project_name: str = "ssl-rl"
+    """the project for --track"""
+    wandb_entity: str | None = None
+    """the user or team for --track (default: that of your login)"""
 
     def __post_init__(self) -> None:
-        given = {k: v for k, v in asdict(self).items() if k in Variant._fields and v is not None}
-        self.variant = VARIANTS[self.ssl]._replace(**given)
-        vars(self).update({k: v for k, v in self.variant._asdict().items() if hasattr(self, k)})
-        check_flags(self, r"seed|jumps|gamma|\w+_(weight|lambda|threshold)", fractions="gamma|tau")
-        self.env_id = f"{game_name(self.env_id)}NoFrameskip-v4"
-        ablations = "-zerojump" * (self.jumps == 0) + "-nostopgrad" * (not self.stop_gradient)
-        self.exp_name = self.exp_name or f"spr-{self.ssl}{ablations}"
-        least = max(self.n_step, self.jumps) + STACK
-        if min(self.learning_starts, self.buffer_size) < least:
-            raise ValueError(f"--learning-starts and --buffer-size must be at least {least}")
-        if self.total_timesteps <= self.learning_starts:
-            raise ValueError("--total-timesteps must exceed --learning-starts, to learn anything")
-        if self.batch_size == 1:
-            raise ValueError("--batch-size must be at least 2, for batch statistics")
+        # A flag left unset takes the variant's value. From here on, the flag is the only copy.
+        defaults = VARIANTS[self.ssl]
+        if self.batch_size is None:
+            self.batch_size = defaults.batch_size
+        if self.updates_per_step is None:
+            self.updates_per_step = defaults.updates_per_step
+        if self.ssl_weight is None:
+            self.ssl_weight = defaults.ssl_weight
+        if self.covariance_weight is None:
+            self.covariance_weight = defaults.covariance_weight
+        check_args(self)
+
+    @property
+    def variant(self) -> Variant:
+        """The variant's row, with the flags that override it."""
+        flags: Any = self  # to the type checker, they might still be None
+        return VARIANTS[self.ssl]._replace(
+            batch_size=flags.batch_size,
+            updates_per_step=flags.updates_per_step,
+            ssl_weight=flags.ssl_weight,
+            covariance_weight=flags.covariance_weight,
+        )
+
+    @property
+    def sticky(self) -> float:
+        return STICKY if self.sticky_actions else 0.0
 
 
-# --- Environment ---
+# --- The paper's equations ---
+# The embeddings z are [..., B, D], and each loss is [...]: one value for each jump. A mask
+# [..., B] of zeros and ones says which samples count.
 
 
-def game_name(text: str) -> str:
-    """KungFuMaster, from kung_fu_master, ALE/KungFuMaster-v5, KungFuMasterNoFrameskip-v4, ..."""
-    games = {id[4:-3].lower(): id[4:-3] for id in gym.registry if re.fullmatch("ALE/.*-v5", id)}
-    key = re.sub(r"^ale/|noframeskip|deterministic|-v\d$|[\W_]", "", text.strip().lower())
-    if key not in games:
-        nearest = difflib.get_close_matches(key, games, n=1, cutoff=0)[0]
-        raise ValueError(f"unknown game {text!r}; the nearest is {games[nearest]}")
-    return games[key]
+def barlow_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, barlow_lambda: float) -> Tensor:
+    """Barlow Twins, equation 1."""
+    correlation = cross_correlation(z_a, z_b, mask)
+    invariance = (1 - correlation.diagonal(dim1=-2, dim2=-1)).square().sum(dim=-1)
+    redundancy = off_diagonal_squares(correlation)
+    return invariance + barlow_lambda * redundancy
 
 
-def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """A whole game in grey 84x84 frames, with unclipped rewards."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    env = gym.make(
-        f"ALE/{game_name(env_id)}-v5",
-        frameskip=1,
-        repeat_action_probability=sticky,
-        max_num_frames_per_episode=MAX_FRAMES,
-        obs_type="grayscale",
-        render_mode="rgb_array",
+def cross_correlation(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
+    """C [..., D, D], equation 2. As in Barlow Twins' code, the features are centred first."""
+    z_a, n = centre(z_a, mask)
+    z_b, n = centre(z_b, mask)
+    z_a = z_a * torch.rsqrt(z_a.square().sum(dim=-2, keepdim=True) / n + BARLOW_EPS)
+    z_b = z_b * torch.rsqrt(z_b.square().sum(dim=-2, keepdim=True) / n + BARLOW_EPS)
+    return z_a.mT @ (z_b / n)
+
+
+def variance_term(z: Tensor, mask: Tensor) -> Tensor:
+    """v(Z), equation 3: a hinge on each feature's standard deviation."""
+    return F.relu(TARGET_STD - regularised_std(z, mask)).mean(dim=(-2, -1))
+
+
+def regularised_std(z: Tensor, mask: Tensor) -> Tensor:
+    """S [..., 1, D], equation 4."""
+    z, n = centre(z, mask)
+    variance = z.square().sum(dim=-2, keepdim=True) / (n - 1).clamp(min=1)
+    return torch.sqrt(variance + VARIANCE_EPS)
+
+
+def covariance_matrix(z: Tensor, mask: Tensor) -> Tensor:
+    """C(Z) [..., D, D], equation 5."""
+    z, n = centre(z, mask)
+    return z.mT @ (z / (n - 1).clamp(min=1))
+
+
+def covariance_term(z: Tensor, mask: Tensor) -> Tensor:
+    """c(Z), equation 6: the squared covariances between different features."""
+    return off_diagonal_squares(covariance_matrix(z, mask)) / z.shape[-1]
+
+
+def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
+    """s(Z, Z'), equation 7. As in VICReg's code, it is a mean over the features too."""
+    distance = (z_a - z_b).square().mean(dim=-1)  # [..., B]
+    return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
+
+
+def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three terms for two views. As in VICReg's code, v is their mean and c their sum."""
+    invariance = invariance_term(z_a, z_b, mask)
+    variance = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
+    covariance = covariance_term(z_a, mask) + covariance_term(z_b, mask)
+    return invariance, variance, covariance
+
+
+def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
+    """VICReg, equation 8."""
+    invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
+    return (
+        INVARIANCE_WEIGHT * invariance + VARIANCE_WEIGHT * variance + covariance_weight * covariance
     )
-    has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
-    return gym.wrappers.AtariPreprocessing(env, noop_max=30 if has_noop else 0)
 
 
-def make_eval_envs(env_id: str, count: int) -> gym.vector.VectorEnv:
-    """Copies of make_env's game, with stacked frames, stepped on threads."""
-    return ale_py.AtariVectorEnv(
-        gym.spec(f"ALE/{game_name(env_id)}-v5").kwargs["game"],
-        count,
-        stack_num=STACK,
-        max_num_frames_per_episode=MAX_FRAMES,
-        reward_clipping=False,
-        use_fire_reset=False,
-    )
+def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    """The loss matrix L of appendix A.3: 2 - 2 cos, for each sample. [..., B, D] -> [..., B]."""
+    prediction = F.normalize(prediction, dim=-1, eps=NORMALIZE_EPS)
+    target = F.normalize(target, dim=-1, eps=NORMALIZE_EPS)
+    return (prediction - target).square().sum(dim=-1)
 
 
-class Game:
-    """Play as the learner sees it: a lost life ends the return and the stack, but not the game.
+def spr_loss(losses: Tensor, mask: Tensor, weights: Tensor) -> Tensor:
+    """Equation 9: the mean of L [K, B] under the terminal mask M and the weights omega [B]."""
+    return (losses * mask * weights).mean()
 
-    The seed and the actions determine every frame, so a checkpoint stores those and no frames.
+
+def sum_over_jumps(losses: Tensor) -> Tensor:
+    """Equation 10: the loss at k = 0 plus its mean over k = 1 .. K."""
+    jumps = len(losses) - 1
+    return losses[0] + losses[1:].sum() / max(jumps, 1)
+
+
+def centre(z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Centres z [..., B, D] over the samples that mask [..., B] keeps, and zeroes the others.
+
+    Also returns their number n, as [..., 1, 1]. Multiplying, unlike indexing, keeps shapes fixed.
     """
-
-    def __init__(self, env: gym.Env, seed: int, restart_on_life_loss: bool = False) -> None:
-        self.env, self.restart_on_life_loss = env, restart_on_life_loss
-        self.actions: list[int] = []
-        self.checksum = 0  # of all frames so far
-        self.restart(seed)
-
-    def restart(self, seed: int | None = None) -> None:
-        frame, info = self.env.reset(seed=seed)
-        self.obs = np.stack([np.zeros_like(frame)] * (STACK - 1) + [frame])
-        self.lives, self.score, self.length = info["lives"], 0.0, 0
-
-    def step(self, action: int) -> tuple[tuple, dict[str, float]]:
-        """Returns a row for replay (frame, action, reward, done) and, at game over, the score."""
-        seen = self.obs[-1]
-        frame, reward, terminated, truncated, info = self.env.step(action)
-        done = terminated or truncated or info["lives"] < self.lives
-        self.actions.append(action)
-        self.checksum = zlib.crc32(seen.tobytes(), self.checksum)
-        self.lives = info["lives"]
-        self.score += float(reward)
-        self.length += 1
-        self.obs = np.concatenate([self.obs[1:] * (not done), frame[None]])
-        episode = {}
-        if terminated or truncated or (done and self.restart_on_life_loss):
-            episode = {"charts/episodic_return": self.score, "charts/episodic_length": self.length}
-            self.restart()
-        return (seen, action, float(np.sign(float(reward))), done), episode
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"actions": torch.tensor(self.actions, dtype=torch.uint8), "checksum": self.checksum}
-
-    def play_back(self, state: dict[str, Any]) -> Iterator[tuple[tuple, dict[str, float]]]:
-        """Repeats the steps of a state_dict."""
-        yield from map(self.step, tqdm(state["actions"].tolist(), "playing back", leave=False))
-        if self.checksum != state["checksum"]:
-            sys.exit("error: the saved actions give other frames; use the ale-py that made them")
+    mask = mask[..., None]
+    n = mask.sum(dim=-2, keepdim=True).clamp(min=1)
+    mean = (z * mask).sum(dim=-2, keepdim=True) / n
+    return (z - mean) * mask, n
 
 
-# --- Replay ---
+def off_diagonal_squares(matrix: Tensor) -> Tensor:
+    """The sum of the squares off the diagonal: [..., D, D] -> [...]."""
+    everywhere = matrix.square().sum(dim=(-2, -1))
+    on_diagonal = matrix.diagonal(dim1=-2, dim2=-1).square().sum(dim=-1)
+    return everywhere - on_diagonal
+
+
+# --- Distributional Q-learning (C51; Bellemare et al., 2017) ---
+
+
+def q_values(log_p: Tensor, atoms: Tensor) -> Tensor:
+    """Each action's expected return: [B, A, Z] -> [B, A]."""
+    return (log_p.exp() * atoms).sum(dim=2)
+
+
+def greedy(log_p: Tensor, atoms: Tensor) -> Tensor:
+    """The action of highest expected return: [B, A, Z] -> [B]."""
+    return q_values(log_p, atoms).argmax(dim=1)
+
+
+def of_action(log_p: Tensor, action: Tensor) -> Tensor:
+    """log_p[b, action[b]] for each sample b: [B, A, Z], [B] -> [B, Z]."""
+    index = action[:, None, None].expand(-1, 1, ATOMS)
+    return log_p.gather(dim=1, index=index)[:, 0]
+
+
+def c51_target(next_p: Tensor, returns: Tensor, discounts: Tensor, atoms: Tensor) -> Tensor:
+    """Moves each atom to R + gamma^n z and splits its mass between its two nearest atoms."""
+    moved = (returns[:, None] + discounts[:, None] * atoms).clamp(-V_MAX, V_MAX)  # [B, Z]
+    distance = (moved[..., None] - atoms).abs() * (ATOMS - 1) / (2 * V_MAX)  # [B, from, to]
+    share = (1 - distance).clamp(min=0)  # the distance is in atoms, so each row sums to 1
+    return (next_p[..., None] * share).sum(dim=1)
+
+
+# --- Networks (Figure 1) ---
+
+
+def min_max(h: Tensor) -> Tensor:
+    """Rescales each sample's latent to [0, 1]."""
+    h = h - h.amin(dim=(1, 2, 3), keepdim=True)
+    return h / h.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-8)
+
+
+class Encoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(STACK, 32, kernel_size=8, stride=4)
+        self.conv2 = nn.Conv2d(32, 64, kernel_size=4, stride=2)
+        self.conv3 = nn.Conv2d(64, 64, kernel_size=3)
+
+    def forward(self, obs: Tensor) -> Tensor:  # [B, STACK, 84, 84] -> [B, 64, 7, 7]
+        x = self.conv1(obs).relu_()
+        x = self.conv2(x).relu_()
+        return min_max(self.conv3(x).relu_())
+
+
+class QNetwork(nn.Module):
+    def __init__(self, actions: int, hidden: int = HIDDEN) -> None:
+        super().__init__()
+        self.encoder = Encoder()
+        self.value = Stream(64 * 7 * 7, hidden, ATOMS, NOISE_SIGMA)
+        self.advantage = Stream(64 * 7 * 7, hidden, actions * ATOMS, NOISE_SIGMA)
+        self.embedding_width = 2 * hidden  # D
+
+    def head(self, h: Tensor) -> Tensor:  # [B, 64, 7, 7] -> log-probabilities [B, A, Z]
+        x = h.flatten(1)
+        x = x.detach().lerp(x, 0.5**0.5)  # the same value, with the gradient scaled by 1 / sqrt 2
+        return dueling(self.value(x), self.advantage(x))
+
+    def project(self, h: Tensor) -> Tensor:  # [N, 64, 7, 7] -> [N, D]
+        """SPR's projection is the head's first layer, without noise."""
+        x = h.flatten(1)
+        return torch.cat([self.value.fc1.mean(x), self.advantage.fc1.mean(x)], dim=1)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.head(self.encoder(obs))
+
+
+class TransitionModel(nn.Module):
+    def __init__(self, actions: int) -> None:
+        super().__init__()
+        self.one_hot = nn.Buffer(torch.eye(actions), persistent=False)
+        self.conv1 = nn.Conv2d(64 + actions, 64, kernel_size=3, padding=1)
+        self.bn = nn.BatchNorm2d(64, track_running_stats=False)
+        self.conv2 = nn.Conv2d(64, 64, kernel_size=3, padding=1)
+
+    def forward(self, h: Tensor, action: Tensor) -> Tensor:  # [B, 64, 7, 7], [B] -> [B, 64, 7, 7]
+        planes = self.one_hot[action][..., None, None].expand(-1, -1, 7, 7)  # [B, A, 7, 7]
+        x = torch.cat([h, planes.contiguous(memory_format=torch.channels_last)], dim=1)
+        x = self.bn(self.conv1(x).relu_())
+        return min_max(self.conv2(x).relu_())
+
+
+# --- Agent ---
 
 
 class Batch(NamedTuple):
-    rows: Tensor  # [B]
+    rows: Tensor  # [B], the sampled places in the replay buffer
     stacks: Tensor  # [K + 2, B, STACK], the rows of the frames in o_0 .. o_K and o_n
     actions: Tensor  # [K + 1, B]
     returns: Tensor  # [B], n-step
     discounts: Tensor  # [B], gamma^n, or 0 after a terminal
     mask: Tensor  # [K + 1, B], the terminal mask M
-    weights: Tensor  # [B], the importance weights w
+    weights: Tensor  # [B], the importance weights omega
+
+
+class Agent(nn.Module):
+    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
+        super().__init__()
+        self.args = args
+        self.actions = actions  # their number, A
+        self.atoms = nn.Buffer(torch.linspace(-V_MAX, V_MAX, ATOMS), persistent=False)
+        self.online = QNetwork(actions)
+        draw_noise(self.online)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+
+        self.transition: nn.Module = nn.Identity()
+        if args.jumps > 0 and self.variant.objective != "none":
+            self.transition = TransitionModel(actions)
+        self.predictor: nn.Module = nn.Identity()
+        if self.variant.objective == "byol":
+            self.predictor = nn.Linear(self.online.embedding_width, self.online.embedding_width)
+        self.to(device)
+
+        trained = [p for p in self.parameters() if p.requires_grad]
+        self.optimizer = adam(trained, args.learning_rate, eps=ADAM_EPS)
+        self.optimizers = [self.optimizer]  # those that a checkpoint saves
+        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
+
+    @property
+    def variant(self) -> Variant:
+        return self.args.variant
+
+    @torch.no_grad()
+    def act(self, obs: Tensor) -> Tensor:
+        """Greedy, under the noise that the latest update left: uint8 [B, STACK, 84, 84] -> [B]."""
+        return greedy(self.online(obs / 255), self.atoms)
+
+    def rl_loss(self, h: Tensor, replay: "ReplayBuffer", batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each sample's cross-entropy and KL divergence to the n-step, double-Q target."""
+        with torch.no_grad():  # the online network picks the action at o_n; the target values it
+            best = greedy(self.online(augment(replay, batch.stacks[-1])), self.atoms)
+            next_p = of_action(self.target(augment(replay, batch.stacks[-1])), best).exp()
+            target = c51_target(next_p, batch.returns, batch.discounts, self.atoms)
+        log_p = of_action(self.online.head(h), batch.actions[0])
+        cross_entropy = -(target * log_p).sum(dim=1)
+
+        clipped = target.clamp(1e-6, 1)  # both clamps are those of SPR's code
+        kl = (clipped * (clipped.log() - log_p.detach())).sum(dim=1).clamp(1e-6, 1e6)
+        return cross_entropy, kl
+
+    def ssl_loss(self, h: Tensor, replay: "ReplayBuffer", batch: Batch) -> Tensor:
+        """Figure 1: rolls the latent h forward and compares it with what really followed."""
+        args = self.args
+        variant = self.variant
+
+        # 1. Predict the latents of steps 1 .. K from step 0 and the actions.
+        latents = [h]
+        for k in range(args.jumps):
+            latents.append(self.transition(latents[k], batch.actions[k]))
+
+        # 2. Choose the steps that count. SPR gives k = 0 no weight (lambda = 0 in equation 9).
+        first = 1 if variant.objective == "byol" and args.jumps > 0 else 0
+        steps = slice(first, args.jumps + 1)
+        mask = batch.mask[steps]  # [k, B]
+        if not variant.masked:
+            mask = torch.ones_like(mask)
+
+        # 3. Embed the predictions, and the observations that followed.
+        predicted = self.predictor(self.online.project(torch.cat(latents[steps])))
+        predicted = predicted.unflatten(0, mask.shape)  # [k, B, D]
+        branch = self.target if args.stop_gradient else self.online  # Table 1
+        observed = branch.project(branch.encoder(augment(replay, batch.stacks[steps])))
+        observed = observed.unflatten(0, mask.shape)  # [k, B, D]
+
+        # 4. Compare them. A new objective gets its branch here.
+        if variant.objective == "byol":
+            weights = batch.weights if variant.weighted else torch.ones_like(batch.weights)
+            return spr_loss(byol_loss(predicted, observed), mask, weights)
+        if variant.objective == "barlow":
+            return sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
+        if variant.objective == "vicreg":
+            return sum_over_jumps(vicreg_loss(predicted, observed, mask, variant.covariance_weight))
+        raise ValueError(f"Agent.ssl_loss has no branch for the objective {variant.objective!r}")
+
+    def loss(self, replay: "ReplayBuffer", batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """The losses by name, and each sample's KL divergence. Both terms share one latent h."""
+        h = self.online.encoder(augment(replay, batch.stacks[0]))
+        cross_entropy, kl = self.rl_loss(h, replay, batch)
+        rl = (batch.weights * cross_entropy).mean()
+        if self.variant.objective == "none":
+            return {"rl": rl, "total": rl}, kl
+        ssl = self.ssl_loss(h, replay, batch)
+        return {"rl": rl, "ssl": ssl, "total": rl + self.variant.ssl_weight * ssl}, kl
+
+    def update(self, replay: "ReplayBuffer", beta: Tensor) -> dict[str, Tensor]:
+        # 1. Sample by priority, and compute the losses under fresh noise.
+        batch = replay.batch(replay.draw(self.variant.batch_size), beta)
+        draw_noise(self.online)
+        losses, kl = self.loss_fn(replay, batch)
+
+        # 2. Descend. As in SPR's code, two networks are clipped apart; the predictor is not.
+        self.optimizer.zero_grad()
+        losses["total"].backward()
+        losses["grad_norm"] = nn.utils.clip_grad_norm_(self.online.parameters(), MAX_GRAD_NORM)
+        if isinstance(self.transition, TransitionModel):
+            nn.utils.clip_grad_norm_(self.transition.parameters(), MAX_GRAD_NORM)
+        self.optimizer.step()
+
+        # 3. The KL divergences are the new priorities.
+        replay.prioritise(batch.rows, kl**PRIORITY_EXPONENT)
+
+        # 4. Move the target network. It takes over this update's noise too.
+        move_toward(self.target, self.online, self.args.tau)
+        for old, new in zip(self.target.buffers(), self.online.buffers(), strict=True):
+            old.copy_(new)
+        return {f"losses/{name}": value.detach() for name, value in losses.items()}
+
+    def diagnostics(self, replay: "ReplayBuffer") -> dict[str, Tensor]:
+        return ranks_and_dormant_units(self.online, replay, self.args.dormant_threshold)
+
+
+# --- Training ---
+
+
+def main(args: Args | None = None) -> None:
+    args = args or parse_flags()
+    device = set_up(args)
+    game = Game(make_env(args.env_id, args.sticky), args.seed)
+    replay = ReplayBuffer(args, device)
+    agent = Agent(args, gym.spaces.flatdim(game.env.action_space), device)
+
+    # On a GPU, each of these is captured once as a CUDA graph, and then replayed.
+    act = Graphed(agent.act, device, args.cudagraphs)
+    add = Graphed(replay.add, device, args.cudagraphs)
+    update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
+
+    run = Run(args, args.env_id, device, "model.pt")
+    resume(run, agent, game, replay, add)
+
+    start = args.learning_starts
+    total = args.total_timesteps
+    random_actions = np.random.default_rng(args.seed).integers(agent.actions, size=start + 1)
+    losses: dict[str, Tensor] = {}
+    for step in run.steps(total, agent, game=game.state_dict, replay=replay.state_dict):
+        # 1. Choose an action. The noisy layers do the exploring.
+        action = int(random_actions[step] if step <= start else act(game.obs[None]))
+
+        # 2. Learn. This comes before the emulator's step, which can then run beside the GPU.
+        if step >= start:
+            beta = BETA_START + (1 - BETA_START) * (step - start) / (total - start)
+            for _ in range(args.variant.updates_per_step):
+                losses = update(beta)
+
+        # 3. Take the action, and store what happened.
+        row, episode = game.step(action)
+        add(*row)
+
+        # 4. Measure.
+        run.log(episode)
+        if run.every(100):
+            run.log(run.speed())
+        if run.every(100) and losses:
+            run.log(losses | replay_metrics(agent, replay))
+        if run.every(10_000):  # as in Figures 4 to 7
+            run.log(agent.diagnostics(replay))
+        if args.eval_every and run.every(args.eval_every) and run.step < total:
+            evaluate_midway(agent, run)
+
+    if not run.finished:
+        run.save(
+            run.weights,
+            weights=agent.online.state_dict(),
+            transition=agent.transition.state_dict(),
+            predictor=agent.predictor.state_dict(),
+        )
+    evaluate_and_finish(agent, run)
+
+
+# --- Replay and augmentation ---
 
 
 class ReplayBuffer(nn.Module):
@@ -263,9 +608,10 @@ class ReplayBuffer(nn.Module):
 
     def __init__(self, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.args, self.horizon = args, max(args.n_step, args.jumps)
+        self.args = args
+        self.horizon = max(args.n_step, args.jumps)  # the rows that a sample needs after its own
         self.capacity = size = min(args.buffer_size, args.total_timesteps)
-        side = 84 + 2 * PAD
+        side = 84 + 2 * PAD  # frames are stored padded, so that a random shift is only a crop
         require_memory(size * side**2, device, "--buffer-size")
         with device:
             self.frames = torch.zeros(size + 1, side, side, dtype=torch.uint8)  # the last stays 0
@@ -274,72 +620,112 @@ class ReplayBuffer(nn.Module):
             self.dones = torch.zeros(size, dtype=torch.long)
             self.count = torch.zeros(1, dtype=torch.long)
             self.priorities = nn.Buffer(torch.zeros(size))  # 0 where a row may not be sampled
-            self.times = torch.arange(1 - STACK, self.horizon + 1)  # around a sampled row
-            self.obs_times = torch.tensor([*range(args.jumps + 1), args.n_step])
+            self.times = torch.arange(1 - STACK, self.horizon + 1)  # t = -3 .. horizon
+            self.obs_times = torch.tensor([*range(args.jumps + 1), args.n_step])  # 0 .. K, n
             self.gammas = args.gamma ** torch.arange(args.n_step)
 
     def add(self, frame: Tensor, action: Tensor, reward: Tensor, done: Tensor) -> None:
         row = self.count % self.capacity
-        self.frames[row] = F.pad(frame[None].float(), (PAD,) * 4, "replicate").byte()
-        self.actions[row], self.rewards[row], self.dones[row] = action, reward, done.long()
-        # The stacks that held the old frame are gone, and an earlier row's future is complete.
+        self.frames[row] = F.pad(frame[None].float(), [PAD] * 4, mode="replicate").byte()
+        self.actions[row] = action
+        self.rewards[row] = reward
+        self.dones[row] = done.long()
+
+        # This row has no future yet, and the next three have lost a frame of their stacks.
         self.priorities.index_fill_(0, (row - self.times[:STACK]) % self.capacity, 0)
-        self.priorities[(row - self.horizon) % self.capacity] = (self.count >= self.horizon).float()
+        # An earlier row's future is now complete. It starts with priority 1, as in SPR's code.
+        complete = (row - self.horizon) % self.capacity
+        self.priorities[complete] = (self.count >= self.horizon).float()
         self.count += 1
 
     def draw(self, batch_size: int) -> Tensor:
         """Rows in proportion to priority. In float32, rounding could land on an empty one."""
-        total = self.priorities.cumsum(0, dtype=torch.float64)
+        total = self.priorities.cumsum(dim=0, dtype=torch.float64)
         points = total[-1] * torch.rand(batch_size, dtype=total.dtype, device=total.device)
         return torch.searchsorted(total, points, right=True).clamp(max=self.capacity - 1)
 
+    def prioritise(self, rows: Tensor, priorities: Tensor) -> None:
+        """A row drawn twice takes the larger. Plain assignment would be a race on a GPU."""
+        self.priorities.scatter_reduce_(0, rows, priorities, "amax", include_self=False)
+
+    def stack_at(self, rows: Tensor) -> Tensor:
+        """The rows of the frames in the observation that ends at each row: [...] -> [..., STACK].
+
+        With done at row 7, the stack at row 9 is blank up to rows 8 and 9.
+        """
+        stack = (rows[..., None] + self.times[:STACK]) % self.capacity
+        dones = self.dones[stack]
+        life = dones.cumsum(dim=-1) - dones  # counts the terminals before each frame
+        blank = self.capacity  # the extra row of self.frames, which stays 0
+        return torch.where(life == life[..., -1:], stack, blank)
+
     def batch(self, rows: Tensor, beta: Tensor) -> Batch:
-        K, n, now = self.args.jumps, self.args.n_step, STACK - 1
-        window = (rows[:, None] + self.times) % self.capacity  # [B, times]; t = 0 is at `now`
-        dones = self.dones[window]
-        episode = dones.cumsum(1) - dones  # equal where no terminal lies between
-        alive = episode[:, now:] == episode[:, now, None]  # no terminal before time t
-        mask = (alive & (dones[:, now:] == 0))[:, : K + 1]
+        K = self.args.jumps
+        n = self.args.n_step
+        future = (rows[:, None] + self.times[STACK - 1 :]) % self.capacity  # [B, t = 0 .. horizon]
+        dones = self.dones[future]
+        terminals_so_far = dones.cumsum(dim=1)
 
-        # A terminal within the K jumps freezes all later observations, o_n included.
-        last = torch.where(mask[:, -1], self.horizon, mask.sum(1))
-        newest = now + torch.minimum(self.obs_times, last[:, None])  # [B, K + 2]
-        columns = (newest[..., None] + self.times[:STACK]).flatten(1)
-        stacks = window.gather(1, columns).unflatten(1, (K + 2, STACK))
-        episodes = episode.gather(1, columns).unflatten(1, (K + 2, STACK))
-        stacks = torch.where(episodes == episodes[..., -1:], stacks, self.capacity)
+        # The n-step return includes a terminal step's reward, and nothing after it.
+        alive = terminals_so_far - dones == 0
+        returns = (self.rewards[future[:, :n]] * alive[:, :n] * self.gammas).sum(dim=1)
+        if self.args.bootstrap_through_terminals:  # the official code looks at t = 0 only
+            bootstraps = dones[:, 0] == 0
+        else:
+            bootstraps = terminals_so_far[:, n - 1] == 0
 
-        checked = 1 if self.args.bootstrap_through_terminals else n
-        weights = (self.priorities[rows] + 1e-5) ** -beta
+        # The terminal mask M (appendix A.3) is 0 at a terminal step and after it.
+        mask = terminals_so_far[:, : K + 1] == 0  # [B, K + 1]
+
+        # As in the official code, a terminal within the K jumps repeats its observation for all
+        # later times, o_n included. With done at t = 2, the times are 0, 1, 2, 2, 2, 2 and 2.
+        last_time = torch.where(mask[:, K], self.horizon, mask.sum(dim=1))  # [B]
+        times = torch.minimum(self.obs_times[:, None], last_time)  # [K + 2, B]
+
+        weights = (self.priorities[rows] + 1e-5) ** -beta  # the 1e-5 is the official code's
         return Batch(
             rows=rows,
-            stacks=stacks.transpose(0, 1),
-            actions=self.actions[window[:, now : now + K + 1]].T,
-            returns=(self.rewards[window[:, now : now + n]] * alive[:, :n] * self.gammas).sum(1),
-            discounts=self.args.gamma**n * (1 - dones[:, now : now + checked].amax(1)),
+            stacks=self.stack_at(rows + times),
+            actions=self.actions[future[:, : K + 1]].T,
+            returns=returns,
+            discounts=self.args.gamma**n * bootstraps,
             mask=mask.T.float(),
             weights=weights / weights.max(),
         )
 
     def observe(self, stacks: Tensor, shifts: Tensor) -> Tensor:
-        """Stacks [N, STACK], cropped at shifts [N, 2], as pixels [N, STACK, 84, 84]: one gather."""
-        crops = self.frames.unfold(1, 84, 1).unfold(2, 84, 1)  # a view: [rows, 9, 9, 84, 84]
-        frames = crops[stacks, shifts[:, :1], shifts[:, 1:]].unbind(1)
-        return torch.stack(frames, 3).permute(0, 3, 1, 2).float()  # channels last convolve faster
+        """Stacks [N, STACK], cropped at shifts [N, 2], as pixels [N, STACK, 84, 84].
 
+        `crops` is a view, not a copy: crops[i] is the 84x84 window whose corner is byte i of the
+        buffer. With a side of 92, row 1 shifted by (2, 3) has its corner at (92 + 2) * 92 + 3.
+        """
+        side = self.frames.shape[-1]
+        places = self.frames.numel() - 83 * side - 83
+        crops = self.frames.as_strided((places, 84, 84), (1, side, 1))
+        corners = (stacks * side + shifts[:, :1]) * side + shifts[:, 1:]  # [N, STACK]
+        pixels = crops.index_select(0, corners.flatten()).unflatten(0, corners.shape)
+        return torch.stack(pixels.unbind(dim=1), dim=3).permute(0, 3, 1, 2).float()  # channels last
 
-# --- Augmentation ---
+    def plain_obs(self, rows: Tensor) -> Tensor:
+        """The observations at some rows as acting sees them, with no augmentation."""
+        stacks = self.stack_at(rows)
+        return self.observe(stacks, torch.full_like(stacks[:, :2], PAD)) / 255
 
 
 def augment(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
     """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84], over 255."""
     stacks = stacks.reshape(-1, STACK)
     shifts = torch.randint(2 * PAD + 1, (len(stacks), 2), device=stacks.device)
-    intensity = 1 + 0.05 * torch.randn(len(stacks), 1, 1, 1, device=stacks.device).clamp(-2, 2)
-    return replay.observe(stacks, shifts).mul_(intensity / 255)
+    return random_intensity(replay.observe(stacks, shifts))
 
 
-# --- Networks ---
+def random_intensity(pixels: Tensor) -> Tensor:
+    """Scales each sample of [N, C, H, H] from 0 .. 255 to about 0 .. 1, in place."""
+    noise = torch.randn(len(pixels), 1, 1, 1, device=pixels.device).clamp(-2, 2)
+    return pixels.mul_((1 + INTENSITY * noise) / 255)
+
+
+# --- Rainbow's layers, and the optimiser ---
 
 
 class NoisyLinear(nn.Module):
@@ -385,296 +771,10 @@ class Stream(nn.Module):
 
 
 def dueling(value: Tensor, advantage: Tensor) -> Tensor:
-    """Log-probabilities of the atoms: [B, Z], [B, A * Z] -> [B, A, Z]."""
+    """Log-probabilities of the atoms (Wang et al., 2016): [B, Z], [B, A * Z] -> [B, A, Z]."""
     advantage = advantage.unflatten(1, (-1, ATOMS))
-    return (value[:, None] + advantage - advantage.mean(1, keepdim=True)).log_softmax(2)
-
-
-def min_max(h: Tensor) -> Tensor:
-    """Rescales each sample's latent to [0, 1]."""
-    h = h - h.amin((1, 2, 3), keepdim=True)
-    return h / h.amax((1, 2, 3), keepdim=True).clamp(min=1e-8)
-
-
-class Encoder(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.conv1 = nn.Conv2d(STACK, 32, 8, stride=4)
-        self.conv2 = nn.Conv2d(32, 64, 4, stride=2)
-        self.conv3 = nn.Conv2d(64, 64, 3)
-
-    def forward(self, obs: Tensor) -> Tensor:  # [B, STACK, 84, 84] -> [B, 64, 7, 7]
-        return min_max(self.conv3(self.conv2(self.conv1(obs).relu_()).relu_()).relu_())
-
-
-class QNetwork(nn.Module):
-    def __init__(self, actions: int, hidden: int = 256) -> None:
-        super().__init__()
-        self.encoder = Encoder()
-        self.value = Stream(64 * 7 * 7, hidden, ATOMS, sigma=0.5)
-        self.advantage = Stream(64 * 7 * 7, hidden, actions * ATOMS, sigma=0.5)
-
-    def head(self, h: Tensor) -> Tensor:  # [B, 64, 7, 7] -> [B, A, Z]
-        x = h.flatten(1)
-        x = x.detach().lerp(x, 0.5**0.5)  # the same value, with the gradient scaled by 1 / sqrt 2
-        return dueling(self.value(x), self.advantage(x))
-
-    def project(self, h: Tensor) -> Tensor:  # [N, 64, 7, 7] -> [N, D]
-        """SPR's projection is the head's first layer, without noise."""
-        x = h.flatten(1)
-        return torch.cat([self.value.fc1.mean(x), self.advantage.fc1.mean(x)], 1)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.head(self.encoder(obs))
-
-
-class TransitionModel(nn.Module):
-    def __init__(self, actions: int) -> None:
-        super().__init__()
-        self.one_hot = nn.Buffer(torch.eye(actions), persistent=False)
-        self.conv1 = nn.Conv2d(64 + actions, 64, 3, padding=1)
-        self.bn = nn.BatchNorm2d(64, track_running_stats=False)
-        self.conv2 = nn.Conv2d(64, 64, 3, padding=1)
-
-    def forward(self, h: Tensor, action: Tensor) -> Tensor:  # [B, 64, 7, 7], [B] -> [B, 64, 7, 7]
-        planes = self.one_hot[action][..., None, None].expand(-1, -1, 7, 7)
-        x = torch.cat([h, planes.contiguous(memory_format=torch.channels_last)], 1)
-        return min_max(self.conv2(self.bn(self.conv1(x).relu_())).relu_())
-
-
-# --- Equations ---
-
-
-def greedy(log_p: Tensor, atoms: Tensor) -> Tensor:
-    """The action of highest expected return: [B, A, Z] -> [B]."""
-    return (log_p.exp() * atoms).sum(2).argmax(1)
-
-
-def of_action(log_p: Tensor, action: Tensor) -> Tensor:
-    """[B, A, Z], [B] -> [B, Z]."""
-    return log_p.gather(1, action[:, None, None].expand(-1, 1, ATOMS))[:, 0]
-
-
-def c51_target(next_p: Tensor, returns: Tensor, discounts: Tensor, atoms: Tensor) -> Tensor:
-    """Moves each atom to R + gamma^n z and splits its mass between its two nearest atoms."""
-    moved = (returns[:, None] + discounts[:, None] * atoms).clamp(-V_MAX, V_MAX)  # [B, Z]
-    distance = (moved[..., None] - atoms).abs() * (ATOMS - 1) / (2 * V_MAX)  # [B, from, to]
-    return (next_p[..., None] * (1 - distance).clamp(min=0)).sum(1)
-
-
-def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
-    """The squared distance between unit vectors, for each sample: [..., D] -> [...]."""
-    difference = F.normalize(prediction, dim=-1, eps=1e-3) - F.normalize(target, dim=-1, eps=1e-3)
-    return difference.square().sum(-1)
-
-
-def centre(z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Centres z [..., B, D] over the samples that mask [..., B] keeps, and zeroes the others.
-
-    Also returns their number, as [..., 1, 1]. Multiplying by the mask keeps the shapes fixed.
-    """
-    mask = mask[..., None]
-    n = mask.sum(-2, keepdim=True).clamp(min=1)
-    return (z - (z * mask).sum(-2, keepdim=True) / n) * mask, n
-
-
-def off_diagonal(matrix: Tensor) -> Tensor:
-    """The sum of the squares off the diagonal: [..., D, D] -> [...]."""
-    return matrix.square().sum((-2, -1)) - matrix.diagonal(0, -2, -1).square().sum(-1)
-
-
-def barlow_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, barlow_lambda: float) -> Tensor:
-    """Barlow Twins, equations 1 and 2: [..., B, D] -> [...]."""
-    z, n = centre(torch.stack([z_a, z_b]), mask)
-    z = z * (z.square().sum(-2, keepdim=True) / n + 1e-5).rsqrt()
-    correlation = z[0].mT @ (z[1] / n)  # [..., D, D]
-    invariance = (1 - correlation.diagonal(0, -2, -1)).square().sum(-1)
-    return invariance + barlow_lambda * off_diagonal(correlation)
-
-
-def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """VICReg's invariance (a mean over D too), variance and covariance: [..., B, D] -> [...]."""
-    z, n = centre(torch.stack([z_a, z_b]), mask)
-    unbiased = z / (n - 1).clamp(min=1)
-    invariance = ((z_a - z_b).square().mean(-1) * mask).sum(-1) / n[..., 0, 0]
-    variance = (1 - ((z * unbiased).sum(-2) + 1e-4).sqrt()).relu().mean(-1)
-    covariance = off_diagonal(z.mT @ unbiased) / z.shape[-1]
-    return invariance, variance.mean(0), covariance.sum(0)  # over the two views
-
-
-def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
-    """Equation 8: [..., B, D] -> [...]."""
-    invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
-    return 25 * invariance + 25 * variance + covariance_weight * covariance
-
-
-def sum_over_jumps(losses: Tensor) -> Tensor:
-    """Equation 10: the loss at k = 0 plus its mean over k = 1 .. K."""
-    return losses[0] + losses[1:].sum() / max(len(losses) - 1, 1)
-
-
-def srank(features: Tensor) -> Tensor:
-    """The fewest singular values of [N, D] that hold 99% of their sum (Kumar et al., 2021)."""
-    total = torch.linalg.svdvals(features).cumsum(0)
-    return (total < 0.99 * total[-1]).sum() + 1
-
-
-def dormant_share(activations: Tensor, threshold: float) -> Tensor:
-    """The share of units far less active than their layer's mean (Sokar et al., 2023)."""
-    activity = activations.abs().mean(0)
-    return (activity <= threshold * activity.mean()).float().mean()
-
-
-# --- Agent ---
-
-
-class Agent(nn.Module):
-    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
-        super().__init__()
-        self.args, self.actions, self.variant = args, actions, args.variant
-        self.online = QNetwork(actions)
-        draw_noise(self.online)
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
-        predicts = args.jumps > 0 and self.variant.objective != "none"
-        self.transition = TransitionModel(actions) if predicts else nn.Identity()
-        self.predictor = nn.Linear(512, 512) if self.variant.objective == "byol" else nn.Identity()
-        self.atoms = nn.Buffer(torch.linspace(-V_MAX, V_MAX, ATOMS), persistent=False)
-        self.to(device)
-        trained = [p for p in self.parameters() if p.requires_grad]
-        self.optimizers = [adam(trained, args.learning_rate, eps=1.5e-4)]
-        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
-
-    @torch.no_grad()
-    def act(self, obs: Tensor) -> Tensor:
-        """Greedy, under the noise that the latest update left: uint8 [B, STACK, 84, 84] -> [B]."""
-        return greedy(self.online(obs / 255), self.atoms)
-
-    def rl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each sample's cross-entropy and KL divergence to the double-Q target."""
-        with torch.no_grad():
-            best = greedy(self.online(augment(replay, batch.stacks[-1])), self.atoms)
-            next_p = of_action(self.target(augment(replay, batch.stacks[-1])), best).exp()
-            target = c51_target(next_p, batch.returns, batch.discounts, self.atoms)
-        log_p = of_action(self.online.head(h), batch.actions[0])
-        clipped = target.clamp(1e-6, 1)
-        kl = (clipped * (clipped.log() - log_p.detach())).sum(1).clamp(1e-6, 1e6)
-        return -(target * log_p).sum(1), kl
-
-    def ssl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch) -> Tensor:
-        """Rolls the latent h forward and compares it with the observations that followed."""
-        args, variant = self.args, self.variant
-        latents = [h]
-        for action in batch.actions[:-1]:
-            latents.append(self.transition(latents[-1], action))
-
-        first = int(variant.objective == "byol" and args.jumps > 0)  # SPR weighs k = 0 by zero
-        mask = batch.mask[first:] if variant.masked else torch.ones_like(batch.mask[first:])
-        branch = self.target if args.stop_gradient else self.online
-        z_a = self.predictor(self.online.project(torch.cat(latents[first:])))
-        z_b = branch.project(branch.encoder(augment(replay, batch.stacks[first:-1])))
-        z_a, z_b = z_a.unflatten(0, mask.shape), z_b.unflatten(0, mask.shape)  # [k, B, D]
-
-        if variant.objective == "barlow":
-            return sum_over_jumps(barlow_loss(z_a, z_b, mask, args.barlow_lambda))
-        if variant.objective == "vicreg":
-            return sum_over_jumps(vicreg_loss(z_a, z_b, mask, variant.covariance_weight))
-        weights = batch.weights if variant.weighted else 1.0
-        return (byol_loss(z_a, z_b) * mask * weights).mean()  # equation 9
-
-    def loss(self, replay: ReplayBuffer, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        h = self.online.encoder(augment(replay, batch.stacks[0]))
-        cross_entropy, kl = self.rl_loss(h, replay, batch)
-        rl = (batch.weights * cross_entropy).mean()
-        if self.variant.objective == "none":
-            return {"rl": rl, "total": rl}, kl
-        ssl = self.ssl_loss(h, replay, batch)
-        return {"rl": rl, "ssl": ssl, "total": rl + self.variant.ssl_weight * ssl}, kl
-
-    def update(self, replay: ReplayBuffer, beta: Tensor) -> dict[str, Tensor]:
-        batch = replay.batch(replay.draw(self.variant.batch_size), beta)
-        draw_noise(self.online)
-        losses, kl = self.loss_fn(replay, batch)
-
-        self.optimizers[0].zero_grad()
-        losses["total"].backward()
-        losses["grad_norm"] = nn.utils.clip_grad_norm_(self.online.parameters(), 10)
-        if isinstance(self.transition, TransitionModel):
-            nn.utils.clip_grad_norm_(self.transition.parameters(), 10)
-        self.optimizers[0].step()
-
-        replay.priorities.scatter_reduce_(0, batch.rows, kl.sqrt(), "amax", include_self=False)
-        move_toward(self.target, self.online, self.args.tau)
-        for old, new in zip(self.target.buffers(), self.online.buffers(), strict=True):
-            old.copy_(new)  # the next target uses this update's noise
-        return {f"losses/{name}": value.detach() for name, value in losses.items()}
-
-    @torch.no_grad()
-    def diagnostics(self, replay: ReplayBuffer) -> dict[str, Tensor]:
-        """Appendix G, on up to 2,048 states spread over the buffer, with no noise or shift."""
-        rows = replay.priorities.nonzero()[:, 0]
-        rows = rows[:: math.ceil(len(rows) / 2048)]
-        stacks = replay.batch(rows, self.atoms.new_zeros(())).stacks[0]
-        chunks = (replay.observe(s, torch.full_like(s[:, :2], PAD)) for s in stacks.split(256))
-        h = torch.cat([self.online.encoder(pixels / 255) for pixels in chunks])
-        value, advantage = self.online.project(h).relu().chunk(2, 1)
-        metrics = {}
-        for name, x in {"encoder": h.flatten(1), "value": value, "advantage": advantage}.items():
-            metrics[f"diagnostics/srank_{name}"] = srank(x)
-            metrics[f"diagnostics/dormant_{name}"] = dormant_share(x, self.args.dormant_threshold)
-        return metrics
-
-
-# --- Plumbing, the same in every script ---
-
-SCRIPT = Path(__file__).stem
-FORMAT = 1  # of every file written
-# Flags that do not change what is learnt, and so may differ when a run is resumed.
-FREE_FLAGS = (
-    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
-    r"|capture_video|dormant_threshold|save_replay|collect_steps"
-)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
-    """Numbers must be finite and positive, apart from the flags that the two patterns match."""
-    for name, value in asdict(args).items():
-        if isinstance(value, Path):
-            setattr(args, name, Path(os.path.expanduser(value)))
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            zero = re.fullmatch(may_be_zero, name)
-            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
-            if not (0 < value <= most or (zero and value == 0)):
-                raise ValueError(f"{flag(name)} must be in {'[' if zero else '('}0, {most}]")
-
-
-def set_up(args: Args) -> torch.device:
-    """Seeds torch and picks the device."""
-    torch.manual_seed(args.seed)
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.set_float32_matmul_precision("high")  # TF32
-    return torch.device("cuda")
-
-
-def memory_of(device: torch.device) -> float:
-    """The bytes that data may take on a device, leaving some for the work."""
-    if device.type == "cuda":
-        return 0.9 * torch.cuda.mem_get_info()[0]
-    return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def require_memory(size: int, device: torch.device, flags: str) -> None:
-    if size > (room := memory_of(device)):
-        sys.exit(
-            f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}"
-        )
+    logits = value[:, None] + advantage - advantage.mean(dim=1, keepdim=True)
+    return logits.log_softmax(dim=2)
 
 
 def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
@@ -684,9 +784,401 @@ def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
 
 @torch.no_grad()
 def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
-    """target += tau * (online - target), where tau is a number or a tensor."""
+    """The target update: target += tau * (online - target), where tau is a number or a tensor."""
     for old, new in zip(target.parameters(), online.parameters(), strict=True):
         old.lerp_(new, tau)
+
+
+# --- Environment ---
+
+
+def game_name(text: str) -> str:
+    """KungFuMaster, from kung_fu_master, ALE/KungFuMaster-v5, KungFuMasterNoFrameskip-v4, ..."""
+    names = [id.removeprefix("ALE/").removesuffix("-v5") for id in gym.registry if "ALE/" in id]
+    games = {name.lower(): name for name in names}
+    key = re.sub(r"^ale/|noframeskip|deterministic|-v\d$|[\W_]", "", text.strip().lower())
+    if key not in games:
+        nearest = difflib.get_close_matches(key, games, n=1, cutoff=0)[0]
+        raise ValueError(f"unknown game {text!r}; the nearest is {games[nearest]}")
+    return games[key]
+
+
+def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
+    """A whole game in grey 84x84 frames, with the minimal action set and unclipped rewards."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    env = gym.make(
+        f"ALE/{game_name(env_id)}-v5",
+        frameskip=1,
+        repeat_action_probability=sticky,
+        max_num_frames_per_episode=MAX_FRAMES,
+        obs_type="grayscale",
+        render_mode="rgb_array",
+    )
+    has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+    noop_max = NOOP_MAX if has_noop else 0
+    return gym.wrappers.AtariPreprocessing(env, noop_max=noop_max, frame_skip=FRAME_SKIP)
+
+
+def make_eval_envs(env_id: str, count: int, **options: Any) -> gym.vector.VectorEnv:
+    """Copies of make_env's game, with stacked frames. ALE's own preprocessing has 30 no-ops too."""
+    settings: dict[str, Any] = {
+        "num_threads": min(count, torch.get_num_threads()),
+        "stack_num": STACK,
+        "frameskip": FRAME_SKIP,
+        "max_num_frames_per_episode": MAX_FRAMES,
+        "reward_clipping": False,
+        "use_fire_reset": False,
+    }
+    rom = gym.spec(f"ALE/{game_name(env_id)}-v5").kwargs["game"]
+    return ale_py.AtariVectorEnv(rom, count, **(settings | options))
+
+
+class Game:
+    """Play as the learner sees it: a lost life ends the return and the stack, but not the game.
+
+    The seed and the actions determine every frame, so a checkpoint stores those and no frames.
+    """
+
+    def __init__(self, env: gym.Env, seed: int, restart_on_life_loss: bool = False) -> None:
+        self.env = env
+        self.restart_on_life_loss = restart_on_life_loss
+        self.actions: list[int] = []  # all that have been taken
+        self.checksum = 0  # of all frames so far
+        self.restart(seed)
+
+    def restart(self, seed: int | None = None) -> None:
+        frame, info = self.env.reset(seed=seed)
+        self.obs = np.zeros((STACK, *frame.shape), frame.dtype)
+        self.obs[-1] = frame
+        self.lives = info["lives"]
+        self.score = 0.0
+        self.length = 0
+
+    def step(self, action: int) -> tuple[tuple, dict[str, float]]:
+        """Returns a row for replay (frame, action, reward, done) and, at game over, the score."""
+        seen = self.obs[-1]
+        frame, reward, terminated, truncated, info = self.env.step(action)
+        done = terminated or truncated or info["lives"] < self.lives
+        row = (seen, action, float(np.sign(float(reward))), done)
+
+        self.actions.append(action)
+        self.checksum = zlib.crc32(seen.tobytes(), self.checksum)
+        self.lives = info["lives"]
+        self.score += float(reward)
+        self.length += 1
+        self.obs = np.concatenate([self.obs[1:], frame[None]])
+        if done:
+            self.obs[:-1] = 0
+
+        episode = {}
+        if terminated or truncated or (done and self.restart_on_life_loss):
+            episode = {"charts/episodic_return": self.score, "charts/episodic_length": self.length}
+            self.restart()
+        return row, episode
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"actions": torch.tensor(self.actions, dtype=torch.uint8), "checksum": self.checksum}
+
+    def play_back(self, state: dict[str, Any]) -> Iterator[tuple[tuple, dict[str, float]]]:
+        """Repeats the steps of a state_dict."""
+        for action in tqdm(state["actions"].tolist(), "playing back", leave=False):
+            yield self.step(action)
+        if self.checksum != state["checksum"]:
+            sys.exit("error: the saved actions give other frames; use the ale-py that made them")
+
+
+def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Callable) -> None:
+    """Takes up what the run folder holds, if anything."""
+    if run.finished:
+        agent.online.load_state_dict(run.saved["weights"])
+    elif run.saved:
+        for row, _ in game.play_back(run.saved["game"]):
+            add(*row)
+        replay.load_state_dict(run.saved["replay"])
+        run.restore(agent)
+        if run.owes_evaluation:
+            evaluate_midway(agent, run)
+
+
+# --- Evaluation ---
+
+
+def play(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+    """Epsilon-greedy actions for a batch of observations."""
+    actions = agent.act(torch.as_tensor(obs, device=agent.atoms.device)).cpu().numpy()
+    random = rng.integers(agent.actions, size=len(obs))
+    return np.where(rng.random(len(obs)) < epsilon, random, actions)
+
+
+def start_game(args: Args, seed: int) -> tuple[gym.vector.VectorEnv, np.ndarray]:
+    """One evaluation game in an emulator of its own, and its first observation."""
+    options: dict[str, Any] = {}
+    if args.sticky_actions:
+        options["repeat_action_probability"] = STICKY
+    if args.eval_max_frames != MAX_FRAMES:
+        options["max_num_frames_per_episode"] = args.eval_max_frames
+    env = make_eval_envs(args.env_id, 1, **options)
+    return env, env.reset(seed=seed)[0][0]
+
+
+def evaluate(
+    agent: Agent, args: Args, epsilon: float = EVAL_EPSILON, run: "Run | None" = None
+) -> dict[str, Any]:
+    """Plays whole games side by side, with the noise off. A signal to `run` cuts it short."""
+    agent.eval()
+    rng = np.random.default_rng(args.seed)
+    seeds = int(rng.integers(2**30)) + np.arange(args.eval_episodes)
+    returns = [0.0] * args.eval_episodes
+    capped = 0
+    frames = 0
+    bar = tqdm(
+        desc="evaluating", total=len(seeds), unit="game", leave=False, miniters=0, mininterval=1
+    )
+    with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        envs, first_obs = zip(*pool.map(partial(start_game, args), seeds.tolist()), strict=True)
+        playing = dict(enumerate(first_obs))  # the observation of each game that is not over
+        while playing and not (run and run.signal):
+            games = list(playing)
+            actions = play(agent, np.stack(list(playing.values())), epsilon, rng)
+            steps = pool.map(lambda i, action: envs[i].step(action), games, actions[:, None])
+            for i, (obs, reward, terminated, truncated, _) in zip(games, steps, strict=True):
+                returns[i] += float(reward[0])
+                playing[i] = obs[0]
+                if terminated[0] or truncated[0]:
+                    capped += not terminated[0]
+                    del playing[i]
+            frames += FRAME_SKIP
+            bar.set_postfix_str(
+                f"frame {frames:,} of at most {args.eval_max_frames:,}", refresh=False
+            )
+            bar.update(len(games) - len(playing))
+    for env in envs:
+        env.close()
+    return {"returns": returns, "capped_episodes": capped}
+
+
+@contextmanager
+def eval_mode(agent: Agent) -> Iterator[None]:
+    """agent.eval() for a while. Afterwards each layer has the mode that it had."""
+    modes = {layer: layer.training for layer in agent.modules()}
+    agent.eval()
+    yield
+    for layer, training in modes.items():
+        layer.training = training
+
+
+def evaluate_midway(agent: Agent, run: "Run") -> None:
+    with eval_mode(agent):
+        run.log_evaluation(evaluate(agent, run.args, run=run)["returns"])
+
+
+def evaluate_and_finish(agent: Agent, run: "Run") -> None:
+    args = run.args
+    outcome = evaluate(agent, args)
+    run.log_evaluation(outcome["returns"])
+    if args.capture_video:
+        record_video(agent, args, run.folder / "video.gif")
+    protocol = {
+        "sticky_actions": args.sticky,
+        "frame_skip": FRAME_SKIP,
+        "action_set": "minimal",
+        "max_frames": args.eval_max_frames,
+    }
+    summary = f"Mean return over {args.eval_episodes} games: {np.mean(outcome['returns']):.1f}"
+    run.finish(summary, ["gymnasium", "ale-py"], protocol=protocol, **outcome)
+
+
+def record_video(agent: Agent, args: Args, path: Path) -> None:
+    """One more evaluation game, in colour; its first five minutes at most."""
+    env = make_env(args.env_id, args.sticky)
+    env = gym.wrappers.FrameStackObservation(env, STACK, padding_type="zero")
+    rng = np.random.default_rng(args.seed)
+    obs: Any = env.reset(seed=args.seed)[0]
+    frames: list[Any] = []
+    over = False
+    while not over and len(frames) < 4500:
+        frames.append(env.render())
+        action = play(agent, obs[None], EVAL_EPSILON, rng)[0]
+        obs, _, over, _, _ = env.step(action)
+    save_gif(path, frames, milliseconds=70)
+
+
+def save_gif(path: Path, frames: list[Any], milliseconds: int) -> None:
+    first, *rest = map(Image.fromarray, frames)
+    with atomic(path) as file:
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+
+
+def spread_rows(replay: ReplayBuffer, most: int) -> Tensor:
+    """Rows spread evenly over those that can be sampled. Measuring must draw no random number."""
+    rows = replay.priorities.nonzero()[:, 0]
+    return rows[:: math.ceil(len(rows) / most)]
+
+
+@torch.no_grad()
+def replay_metrics(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
+    """The greedy action's mean Q-value on some replayed states, and the largest priority."""
+    with eval_mode(agent):
+        log_p = agent.online(replay.plain_obs(spread_rows(replay, most=32)))
+    return {
+        "losses/q_values": q_values(log_p, agent.atoms).amax(dim=1).mean(),
+        "charts/max_priority": replay.priorities.max(),
+    }
+
+
+# --- Diagnostics (appendix G) ---
+
+
+def srank(features: Tensor) -> Tensor:
+    """The fewest singular values of [N, D] that hold 99% of their sum (Kumar et al., 2021)."""
+    total = torch.linalg.svdvals(features).cumsum(dim=0)
+    return (total < 0.99 * total[-1]).sum() + 1
+
+
+def dormant_share(activations: Tensor, threshold: float) -> Tensor:
+    """The share of units far less active than their layer's mean (Sokar et al., 2023)."""
+    activity = activations.abs().mean(dim=0)
+    return (activity <= threshold * activity.mean()).float().mean()
+
+
+@torch.no_grad()
+def ranks_and_dormant_units(
+    network: QNetwork, replay: ReplayBuffer, threshold: float
+) -> dict[str, Tensor]:
+    """Of the encoder's output and the head's two hidden layers, with no noise or augmentation."""
+    chunks = spread_rows(replay, most=2048).split(256)
+    h = torch.cat([network.encoder(replay.plain_obs(rows)) for rows in chunks])
+    value, advantage = network.project(h).relu().chunk(2, dim=1)
+    metrics = {}
+    for name, x in {"encoder": h.flatten(1), "value": value, "advantage": advantage}.items():
+        metrics[f"diagnostics/srank_{name}"] = srank(x)
+        metrics[f"diagnostics/dormant_{name}"] = dormant_share(x, threshold)
+    return metrics
+
+
+# --- Checking the flags ---
+
+
+def check_args(args: Args) -> None:
+    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    args.env_id = f"{game_name(args.env_id)}NoFrameskip-v4"
+    args.run_dir = as_path(args.run_dir)
+    if args.eval_max_frames is None:
+        args.eval_max_frames = MAX_FRAMES
+    if not args.exp_name:
+        args.exp_name = f"spr-{args.ssl}"
+        if args.jumps == 0:
+            args.exp_name += "-zerojump"
+        if not args.stop_gradient:
+            args.exp_name += "-nostopgrad"
+        if args.sticky_actions:
+            args.exp_name += "-sticky"
+
+    require_positive(args, "total_timesteps", "learning_starts", "buffer_size", "batch_size")
+    require_positive(args, "updates_per_step", "learning_rate", "n_step", "checkpoint_every")
+    require_positive(args, "eval_episodes", "eval_every", "eval_max_frames")
+    require_positive(args, "seed", "jumps", "dormant_threshold", or_zero=True)
+    require_positive(args, "ssl_weight", "barlow_lambda", "covariance_weight", or_zero=True)
+    require_positive(args, "gamma", or_zero=True, most=1)
+    require_positive(args, "tau", most=1)
+    least = max(args.n_step, args.jumps) + STACK
+    if min(args.learning_starts, args.buffer_size) < least:
+        raise ValueError(f"--learning-starts and --buffer-size must be at least {least}")
+    if args.total_timesteps <= args.learning_starts:
+        raise ValueError("--total-timesteps must exceed --learning-starts, to learn anything")
+    if args.batch_size == 1:
+        raise ValueError("--batch-size must be at least 2, for batch statistics")
+
+
+def parse_flags() -> Args:
+    """Reads the command line. A command, unlike a caller of main, wants no tracebacks."""
+
+    def thread_failed(failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, OSError):  # TensorBoard passes those on to Run
+            threading.__excepthook__(failure)
+
+    threading.excepthook = thread_failed
+    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))
+    return tyro.cli(Args)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_path(value: Any) -> Any:
+    """Saved flags hold their paths as text. None stays None."""
+    return None if value is None else Path(os.path.expanduser(value))
+
+
+def require_positive(args: Args, *names: str, or_zero: bool = False, most: int = 2**31 - 1) -> None:
+    """Refuses a flag outside (0, most], or [0, most]. One that is None passes."""
+    for name in names:
+        value = getattr(args, name)
+        if value is None or 0 < value <= most or (or_zero and value == 0):
+            continue
+        bracket = "[" if or_zero else "("
+        raise ValueError(f"{flag(name)} must be in {bracket}0, {most}]")
+
+
+# --- Plumbing, the same in every script: the device and CUDA graphs ---
+
+
+def gpu_problem() -> str:
+    """Why the GPU cannot be used, and the cure. Empty if it can, or if there is none."""
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        return "This PyTorch was built without CUDA. Install one of its CUDA builds."
+    try:
+        if torch.cuda.device_count() > 0:  # it counts even a card whose driver is too old
+            torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        return (
+            f"{str(error).splitlines()[0]}\nAn old driver, or 'no kernel image', needs a PyTorch"
+            " built for it. The CUDA 12.6 build serves drivers from 525 on, and a V100 or P100."
+        )
+    return ""
+
+
+def set_up(args: Args) -> torch.device:
+    """Seeds torch, and picks and tunes the device."""
+    torch.manual_seed(args.seed)
+    if args.cuda and (problem := gpu_problem()):
+        if torch.cuda.is_available():
+            sys.exit(f"error: the GPU cannot be used; mend it, or pass --no-cuda.\n{problem}")
+        rule = "!" * 80
+        warning = "WARNING: the GPU cannot be used, so this runs on the CPU, many times slower."
+        print(rule, warning, problem, rule, sep="\n", file=sys.stderr)
+
+    if args.cuda and torch.cuda.is_available():
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.backends.cudnn.benchmark = not args.torch_deterministic
+        torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        return torch.device("cuda")
+
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    return torch.device("cpu")
+
+
+def memory_of(device: torch.device) -> float:
+    """The bytes that data may take on a device, leaving some for the work."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return 0.9 * (torch.cuda.mem_get_info()[0] + cached)
+    return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def require_memory(size: int, device: torch.device, flags: str) -> None:
+    """Announces what fits too, since a cluster's own limit kills without a word."""
+    room = memory_of(device)
+    if size > room:
+        sys.exit(
+            f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
+            f" {room / 1e9:.1f}; lower {flags}"
+        )
+    print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
 class Graphed:
@@ -697,16 +1189,15 @@ class Graphed:
     """
 
     def __init__(self, function: Callable, device: torch.device, enabled: bool) -> None:
-        self.function, self.device, self.calls = function, device, 0
+        self.function = function
+        self.device = device
         self.stream = torch.cuda.Stream() if enabled and device.type == "cuda" else None
         self.inputs: list[Tensor] = []
+        self.calls = 0
 
     def __call__(self, *values: Any) -> Any:
+        self.copy_in([torch.as_tensor(value) for value in values])
         self.calls += 1
-        tensors = [torch.as_tensor(value) for value in values]
-        self.inputs = self.inputs or [torch.empty_like(x, device=self.device) for x in tensors]
-        for fixed, x in zip(self.inputs, tensors, strict=True):
-            fixed.copy_(x.pin_memory() if fixed.is_cuda and x.is_cpu else x, non_blocking=True)
         if self.stream is None:
             return self.function(*self.inputs)
         if self.calls <= 3:  # real calls, in which libraries and optimisers allocate their state
@@ -716,6 +1207,7 @@ class Graphed:
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
         if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+            gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
                 with torch.cuda.graph(self.graph, stream=self.stream):
@@ -725,89 +1217,251 @@ class Graphed:
         self.graph.replay()
         return self.outputs
 
+    def copy_in(self, tensors: list[Tensor]) -> None:
+        """A graph reads fixed tensors. A value that they cannot hold (0.5 after 0) starts anew."""
+        fits = len(tensors) == len(self.inputs) and all(
+            x.shape == fixed.shape and torch.promote_types(x.dtype, fixed.dtype) == fixed.dtype
+            for fixed, x in zip(self.inputs, tensors, strict=True)
+        )
+        if not fits:
+            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
+            self.calls = 0
+        for fixed, x in zip(self.inputs, tensors, strict=True):
+            if fixed.is_cuda and x.is_cpu:
+                x = x.pin_memory()  # so that the copy does not wait for the GPU
+            fixed.copy_(x, non_blocking=True)
+
+
+# --- Plumbing, the same in every script: files and the run folder ---
+
+SCRIPT = Path(__file__).stem
+FORMAT = 1  # of every file written
+# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+FREE_FLAGS = (
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
+    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+"
+)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
     if not path.is_file():
         sys.exit(f"error: {path} is not a file")
+    if not os.access(path, os.R_OK):
+        sys.exit(f"error: you have no permission to read {path}")
     try:
         saved = dict(torch.load(path, "cpu", weights_only=True))
     except Exception:  # torch.load has no error type of its own
-        sys.exit(f"error: {path} is damaged or not a file of weights; replace it")
-    if saved.get("format", FORMAT) not in range(1, FORMAT + 1):
+        with path.open("rb") as file:  # torch.save writes a zip archive
+            cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
+        if cut_short:
+            sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
+        sys.exit(
+            f"error: {path} is not a dictionary of tensors, as torch.save makes of a state_dict"
+        )
+    if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
 
 
+def sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def make_folder(folder: Path, what: str, option: str) -> None:
+    try:
+        for path in folder, *folder.parents:
+            if path.is_symlink() and not path.exists():
+                sys.exit(f"error: {path} links to the missing {path.readlink()}; make that folder")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"error: cannot write {what} ({error}); change {option}")
+
+
 def new_folder(name: str) -> Path:
     """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    make_folder(Path("runs"), "the run folder", "--run-dir")
+    name = name.replace("/", "-").replace("\\", "-")
     while True:
-        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
+        folder = Path("runs", f"{name}__{int(time.time())}")
         with suppress(FileExistsError):
-            folder.mkdir(parents=True)
+            folder.mkdir()
             return folder
         time.sleep(0.2)
+
+
+def flags_of(args: Args) -> dict[str, Any]:
+    """The flags as they are saved: paths become text, and tuples lists."""
+    return json.loads(json.dumps(asdict(args), default=str))
+
+
+def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{flag(name)} was {value}"
+        for name, value in before.items()
+        if value != now.get(name) and not re.fullmatch(FREE_FLAGS, name)
+    ]
+
+
+def markdown_table(flags: dict[str, Any]) -> str:
+    escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
+    rows = [f"|{name}|{str(value).translate(escapes)}|" for name, value in flags.items()]
+    return "\n".join(["|flag|value|", "|-|-|", *rows])
+
+
+def start_tracking(args: Args, run_id: str) -> Any:
+    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
+    try:
+        import wandb
+    except ModuleNotFoundError:
+        sys.exit("error: --track needs Weights & Biases; pip install wandb")
+    try:
+        return wandb.init(
+            project=args.wandb_project_name,
+            entity=args.wandb_entity,
+            name=f"{args.exp_name}__{args.seed}",
+            config=flags_of(args),
+            id=run_id,
+            resume="allow",
+            allow_val_change=True,
+            sync_tensorboard=True,
+        )
+    except wandb.Error as error:
+        sys.exit(f"error: --track cannot start ({error}); WANDB_MODE=offline needs no server")
 
 
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
     def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        self.args, self.name = args, name
-        self.flags = json.loads(json.dumps(asdict(args), default=str))
-        try:
-            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
-            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-            self.finished = self.weights.exists()
-            self.saved = self.read(self.weights if self.finished else self.checkpoint)
-            self.step: int = self.saved.get("step", 0)
-            self.writer = SummaryWriter(
-                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
-            )
-        except OSError as error:
-            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
-        self.began = time.time() - self.saved.get("seconds", 0)
-        cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
-        rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
-        self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
+        self.args = args
+        self.name = name
+        self.flags = flags_of(args)
         self.gpu = device.type == "cuda"
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
-        self.training, self.signal = False, 0
+        self.training = False
+        self.signal = 0  # the number of the one that asked for a stop
+        self.resources = ExitStack()  # closed when the run stops, fails or finishes
+        try:
+            self.open_folder(weights)
+            self.open_curves()
+        except BaseException:
+            self.resources.close()
+            raise
         self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
 
+    def open_folder(self, weights: str) -> None:
+        """Takes the folder for this process, and reads what earlier starts left there."""
+        args = self.args
+        try:
+            self.folder = args.run_dir or new_folder(f"{self.name}__{args.exp_name}__{args.seed}")
+            make_folder(self.folder, "the run folder", "--run-dir")
+            lock_file = self.folder.resolve() / ".lock"  # the system unlocks it if we are killed
+            lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
+            lock.acquire()
+        except filelock.Timeout:
+            sys.exit(
+                f"error: another process is running in {self.folder}; wait or change --run-dir"
+            )
+        except OSError as error:
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.resources.callback(lock.release, force=True)
+        self.resources.callback(lock_file.unlink, missing_ok=True)
+
+        self.checkpoint = self.folder / "checkpoint.pt"
+        self.weights = self.folder / weights
+        self.finished = self.weights.exists()
+        self.saved = self.read(self.weights if self.finished else self.checkpoint)
+        self.hashes = self.check_hashes()
+        self.evaluations = self.read_evaluations()
+        self.step: int = self.saved.get("step", 0)
+        self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
+        self.began = time.time() - self.saved.get("seconds", 0)
+        self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+
+    def open_curves(self) -> None:
+        if self.args.track:
+            self.resources.callback(start_tracking(self.args, self.id).finish)
+        with writing(self.folder):  # purge_step hides what was logged after the checkpoint
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
+            self.writer.add_text("hyperparameters", markdown_table(self.flags), self.step)
+
     def read(self, path: Path) -> dict[str, Any]:
         """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not (self.folder / "results.json").exists():
+        foreign = f"error: {self.folder} is not a run of {SCRIPT}.py"
+        if not path.exists():
+            if (self.folder / "results.json").exists():
+                sys.exit(f"{foreign}, or its {self.weights.name} is missing; change --run-dir")
             return {}
-        saved = load(path) if path.exists() else {}
+        saved = load(path)
         if saved.get("script") != SCRIPT:
-            sys.exit(f"error: {self.folder} is not a run of {SCRIPT}.py; change --run-dir")
-        changed = [
-            f"{flag(name)} was {value}"
-            for name, value in saved["args"].items()
-            if value != self.flags.get(name) and not re.fullmatch(FREE_FLAGS, name)
-        ]
+            sys.exit(f"{foreign}; change --run-dir")
+
+        changed = changed_flags(saved["args"], self.flags)
+        if not changed and self.flags.keys() - saved["args"].keys():
+            # The script has gained flags since. For the saved run, they had their defaults.
+            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            changed = changed_flags(flags_of(Args(**kept)), self.flags)
         if changed:
             sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
         return saved
 
-    def restore(self, agent: "Agent") -> None:
+    def check_hashes(self) -> dict[str, Any]:
+        """The hashes of each version of the script that has run here, and of --pretrained."""
+        script = sha256(Path(__file__))
+        path = getattr(self.args, "pretrained", None)
+        pretrained = sha256(path) if path else None
+        if not self.saved:
+            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+
+        first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
+        if first_pretrained not in (None, pretrained):
+            sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
+        scripts = self.saved.get("script_sha256", [None])
+        if script != scripts[-1]:
+            print(
+                f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
+            )
+            scripts = [*scripts, script]
+        return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
+
+    def read_evaluations(self) -> list[dict[str, Any]]:
+        """All that results.json holds now, oldest first."""
+        path = self.folder / "results.json"
+        try:
+            latest = dict(json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            return []
+        except (OSError, TypeError, ValueError) as error:
+            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
+        return [*latest.pop("earlier_evaluations", []), latest]
+
+    def restore(self, agent: Agent) -> None:
         """Goes on from the checkpoint. Call it last: it sets the random generators."""
         agent.load_state_dict(self.saved["agent"])
         for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
@@ -817,65 +1471,120 @@ class Run:
             torch.cuda.set_rng_state(self.saved["cuda_rng"])
 
     def save(self, path: Path, **contents: Any) -> None:
-        header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
-        header |= {"device": self.device_name, "seconds": time.time() - self.began}
+        header = {
+            "format": FORMAT,
+            "script": SCRIPT,
+            "args": self.flags,
+            "step": self.step,
+            "device": self.device_name,
+            "seconds": time.time() - self.began,
+            "run_id": self.id,
+        }
         with atomic(path) as file:
-            torch.save(header | contents, file)
+            torch.save(header | self.hashes | contents, file)
 
-    def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
-        """The steps still to take. Between some, it saves the agent and what `state` returns."""
-        self.training, self.logged = True, (self.step, time.time())
-        bar = partial(tqdm, mininterval=1, miniters=1, smoothing=0.9, disable=self.finished)
-        for step in bar(range(self.step, total), "training", total, initial=self.step):
+    def save_checkpoint(self, agent: Agent, state: dict[str, Any]) -> None:
+        for tensors in agent.state_dict(), state.get("replay", {}):
+            self.check(
+                {name: float(x.sum()) for name, x in tensors.items() if x.is_floating_point()}
+            )
+        with writing(self.folder):
+            self.writer.flush()
+        self.save(
+            self.checkpoint,
+            agent=agent.state_dict(),
+            optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
+            rng=torch.get_rng_state(),
+            cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
+            owes_evaluation=self.owes_evaluation,
+            **state,
+        )
+
+    def steps(self, total: int, agent: Agent, **state: Callable) -> Iterator[int]:
+        """Yields the number of steps taken so far, which is 1 less than self.step, until `total`.
+
+        Between some steps it saves the agent, and whatever the functions in `state` return.
+        """
+        self.total = total
+        self.training = True
+        self.logged = (self.step, time.time())
+        pace: dict[str, Any] = {"mininterval": 1, "miniters": 1, "smoothing": 0.9}
+        remaining = range(self.step, total)
+        self.bar = tqdm(
+            remaining, "training", total, initial=self.step, disable=self.finished, **pace
+        )
+        for step in self.bar:
             self.step = step + 1
             yield step
             stopping = self.signal  # read once: a signal may come at any moment
-            if stopping or self.step % self.args.checkpoint_every == 0 or self.step == total:
-                self.check({"a weight": float(nn.utils.get_total_norm(agent.parameters()))})
-                self.writer.flush()
-                self.save(
-                    self.checkpoint,
-                    agent=agent.state_dict(),
-                    optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
-                    rng=torch.get_rng_state(),
-                    cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
-                    **{name: get() for name, get in state.items()},
-                )
+            if stopping or self.every(self.args.checkpoint_every):
+                self.save_checkpoint(agent, {name: get() for name, get in state.items()})
             if stopping:
+                self.close()
                 break
         self.training = False
         if self.signal:
             self.stop(self.signal)
 
+    def every(self, steps: int) -> bool:
+        """True once in so many steps, and at the last."""
+        return self.step % steps == 0 or self.step == self.total
+
     def stop(self, number: int, _frame: Any = None) -> None:
-        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again."""
+        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again.
+
+        It leaves TensorBoard alone, as the code that it interrupts may hold the writer's lock.
+        """
         self.signal = number
         if not self.training:
-            self.writer.close()
+            self.restore_handlers()
             folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
             command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
             print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
             sys.exit(128 + number)
 
+    def restore_handlers(self) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+
+    def close(self) -> None:
+        with self.resources, writing(self.folder):
+            self.writer.close()
+
+    def fail(self, message: str) -> NoReturn:
+        self.close()
+        self.restore_handlers()
+        sys.exit(f"\nerror: {message}")
+
     def check(self, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                self.writer.close()
-                sys.exit(
-                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
-                    " that. Start a run with a lower --learning-rate"
+                self.fail(
+                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
+                    " Start a run with a lower --learning-rate"
                 )
 
     def log(self, metrics: dict[str, Any]) -> None:
         values = {tag: float(value) for tag, value in metrics.items()}
         self.check(values)
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, self.step)
+        with writing(self.folder):
+            for tag, value in values.items():
+                self.writer.add_scalar(tag, value, self.step)
+        if self.training and "charts/episodic_return" in values:
+            self.bar.set_postfix({"return": values["charts/episodic_return"]}, refresh=False)
+
+    def log_evaluation(self, returns: list[float]) -> None:
+        """An evaluation that a signal has cut short is owed, and done when the run goes on."""
+        self.owes_evaluation = bool(self.signal)
+        if not self.owes_evaluation:
+            self.log({"eval/episodic_return": np.mean(returns)})
 
     def speed(self) -> dict[str, float]:
         """Steps a second since the last call."""
-        (step, then), self.logged = self.logged, (self.step, time.time())
-        return {"charts/SPS": (self.step - step) / (self.logged[1] - then)}
+        last_step, last_time = self.logged
+        now = time.time()
+        self.logged = (self.step, now)
+        return {"charts/SPS": (self.step - last_step) / (now - last_time)}
 
     def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
         results = {
@@ -888,111 +1597,35 @@ class Run:
             "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
             "device": self.saved["device"] if self.finished else self.device_name,
             "seconds": round(time.time() - self.began, 1),
+            **self.hashes,
+            **outcome,
         }
+        results["earlier_evaluations"] = [  # less any that this one only repeats
+            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
+        ]
         with atomic(self.folder / "results.json") as file:
-            file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
+            file.write(json.dumps(results, indent=1).encode() + b"\n")
         for path in self.checkpoint, *self.folder.glob(".*.partial"):
             path.unlink(missing_ok=True)
-        self.writer.close()
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
+        self.close()
+        self.restore_handlers()
         print(f"{summary}\nRun folder: {self.folder}")
 
 
-def save_gif(path: Path, frames: list[Any], milliseconds: int) -> None:
-    first, *rest = map(Image.fromarray, frames)
-    with atomic(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+# --- Unused here, and kept for programs that import them ---
 
 
-# --- Evaluation and training ---
+def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
+    """require_positive on every number, with patterns for the flags whose limits differ."""
+    for name, value in asdict(args).items():
+        if isinstance(value, Path):
+            setattr(args, name, as_path(value))
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
+            require_positive(args, name, or_zero=bool(re.fullmatch(may_be_zero, name)), most=most)
 
 
-def play(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
-    """Epsilon-greedy actions for a batch of observations."""
-    actions = agent.act(torch.as_tensor(obs, device=agent.atoms.device)).cpu().numpy()
-    random = rng.integers(agent.actions, size=len(obs))
-    return np.where(rng.random(len(obs)) < epsilon, random, actions)
-
-
-def evaluate(agent: Agent, args: Args, epsilon: float = 0.001) -> dict[str, Any]:
-    """Plays whole games side by side, with the noise off."""
-    agent.eval()
-    rng, count = np.random.default_rng(args.seed), args.eval_episodes
-    envs = make_eval_envs(args.env_id, count)
-    obs, _ = envs.reset(seed=int(rng.integers(2**30)))
-    returns, playing, capped = np.zeros(count), np.ones(count, bool), 0
-    with tqdm(desc="evaluating", total=count, unit="game", miniters=0, mininterval=1) as bar:
-        while playing.any():
-            actions = np.zeros(count, np.int64)
-            actions[playing] = play(agent, obs[playing], epsilon, rng)
-            obs, rewards, terminated, truncated, _ = envs.step(actions)
-            returns += rewards * playing
-            capped += int((playing & truncated & ~terminated).sum())
-            playing &= ~(terminated | truncated)
-            bar.update(int((~playing).sum()) - bar.n)
-    envs.close()
-    return {"returns": returns.tolist(), "capped_episodes": capped}
-
-
-def record_video(agent: Agent, args: Args, path: Path) -> None:
-    """One more evaluation game, in colour; its first five minutes at most."""
-    env = gym.wrappers.FrameStackObservation(make_env(args.env_id), STACK, padding_type="zero")
-    obs: Any = env.reset(seed=args.seed)[0]
-    rng, over = np.random.default_rng(args.seed), False
-    frames: list[Any] = []
-    while not over and len(frames) < 4500:
-        frames.append(env.render())
-        obs, _, over, _, _ = env.step(play(agent, obs[None], 0.001, rng)[0])
-    save_gif(path, frames, 70)
-
-
-def main(args: Args | None = None) -> None:
-    args = args or tyro.cli(Args)
-    device = set_up(args)
-    game = Game(make_env(args.env_id), args.seed)
-    replay = ReplayBuffer(args, device)
-    agent = Agent(args, gym.spaces.flatdim(game.env.action_space), device)
-    act = Graphed(agent.act, device, args.cudagraphs)
-    add = Graphed(replay.add, device, args.cudagraphs)
-    update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
-    start, total = args.learning_starts, args.total_timesteps
-    random_actions = np.random.default_rng(args.seed).integers(agent.actions, size=start + 1)
-
-    run = Run(args, args.env_id, device, "model.pt")
-    if run.finished:
-        agent.online.load_state_dict(run.saved["weights"])
-    elif run.saved:
-        for row, _ in game.play_back(run.saved["game"]):
-            add(*row)
-        replay.load_state_dict(run.saved["replay"])
-        run.restore(agent)
-
-    losses: dict[str, Tensor] = {}
-    for step in run.steps(total, agent, game=game.state_dict, replay=replay.state_dict):
-        action = int(random_actions[step] if step <= start else act(game.obs[None]))
-        if step >= start:
-            beta = 0.4 + 0.6 * (step - start) / (total - start)
-            for _ in range(args.variant.updates_per_step):
-                losses = update(beta)
-        row, episode = game.step(action)  # the emulator runs while the GPU learns
-        add(*row)
-
-        run.log(episode)
-        if run.step % 100 == 0 or run.step == total:
-            run.log(losses | run.speed())
-        if run.step % 10_000 == 0 or run.step == total:
-            run.log(agent.diagnostics(replay))
-    if not run.finished:
-        run.save(run.weights, weights=agent.online.state_dict())
-
-    outcome = evaluate(agent, args)
-    score = np.mean(outcome["returns"])
-    run.log({"eval/episodic_return": score})
-    if args.capture_video:
-        record_video(agent, args, run.folder / "video.gif")
-    summary = f"Mean return over {args.eval_episodes} games: {score:.1f}"
-    run.finish(summary, ["gymnasium", "ale-py"], **outcome)
+off_diagonal = off_diagonal_squares
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.12.1", "gymnasium>=1.4", "numpy", "opencv-python-headless", "pillow",
-#     "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
+#     "ale-py>=0.12.1", "filelock>=3.15", "gymnasium>=1.4", "numpy", "opencv-python-headless",
+#     "pillow", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """Pretrains an encoder on Atari frames with TOV-VICReg, or with VICReg, DINO or MoCo v3.
@@ -17,56 +17,97 @@ based Deep Reinforcement Learning", https://arxiv.org/abs/2209.10901
     python tov_vicreg_pretrain.py --ssl tov-vicreg --data data
 
 Shapes: B batch, T tokens, F features, D embedding width, H image side.
+
+The method runs from here to the end of main: settings, equations, TOV-VICReg, its optimiser, Agent
+and the loop. After it come augmentation, encoders, MoCo, DINO, the data, diagnostics and plumbing.
 """
 
 import copy
+import ctypes
 import difflib
+import gc
 import gzip
+import hashlib
 import itertools
 import json
 import math
 import os
+import platform
 import re
 import shlex
+import shutil
 import signal
 import sys
+import threading
 import time
+import uuid
+import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
 
 import ale_py
+import filelock
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+# --- Settings: those of the paper's appendix, or else of the authors' code (mgoulao/TOV-VICReg) ---
+
+# Each method, and its peak learning rate for a batch of 256 (Tables 6, 5, 3 and 4).
+BASE_RATES = {"tov-vicreg": 0.2, "vicreg": 0.2, "dino": 5e-4, "moco": 0.6}
+WARM_UP = 0.2  # the share of the run over which the rate rises: 2 epochs of 10 in the authors' code
+
+# Tables 5 and 6, and Listing 1.
+EXPANDER_WIDTHS = (1024, 1024, 1024)
+WEIGHT_DECAY = 1e-6
+TARGET_STD = 1  # the variance term pushes each feature's standard deviation up to this
+VARIANCE_EPS = 1e-4  # epsilon, under the square root
+
+# LARS, as in VICReg's code.
+LARS_MOMENTUM = 0.9
+LARS_TRUST = 0.001  # a matrix's step, as a share of its norm
+
+# The environment (appendix G), which is played only without --data.
 STACK = 3  # frames in an observation
-MAX_FRAMES = 108_000  # a game is cut off after 30 minutes
-PAPER_GAMES = (
-    *("Alien", "Assault", "BankHeist", "Breakout", "ChopperCommand"),
-    *("Freeway", "Frostbite", "Kangaroo", "MsPacman", "Pong"),
+FRAME_SKIP = 4  # emulator frames in an agent step
+NOOP_MAX = 30  # a game starts with up to so many idle frames
+MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
+STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al., 2018)
+PAPER_GAMES = (  # Table 8
+    "Alien",
+    "Assault",
+    "BankHeist",
+    "Breakout",
+    "ChopperCommand",
+    "Freeway",
+    "Frostbite",
+    "Kangaroo",
+    "MsPacman",
+    "Pong",
 )
-BASE_RATES = {"tov-vicreg": 0.2, "vicreg": 0.2, "dino": 5e-4, "moco": 0.6}  # Tables 6, 5, 3, 4
 
 
 @dataclass
 class Args:
     """Pretrains an encoder on Atari frames with TOV-VICReg, or with VICReg, DINO or MoCo v3."""
 
-    ssl: Literal["tov-vicreg", "vicreg", "dino", "moco"] = "tov-vicreg"
+    ssl: Literal[tuple(BASE_RATES)] = "tov-vicreg"  # type: ignore[valid-type]
     """the method"""
     encoder: Literal["vit", "resnet", "nature", "der"] = "vit"
     """one of Table 7's encoders, or DER's"""
@@ -98,7 +139,7 @@ class Args:
     """updates between checkpoints"""
 
     epochs: int = 10
-    """passes over the data; the first fifth is the warm-up"""
+    """passes over the data"""
     batch_size: int = 512
     """samples in an update"""
     learning_rate: float | None = None
@@ -114,60 +155,1005 @@ class Args:
     neighbour_distance: int = 3
     """frames from a stack to its neighbours: 3 in the authors' code, 1 in Listing 1"""
 
+    bf16: bool = False
+    """run the encoder in bfloat16 on a GPU that has it: faster, but coarser than the authors'"""
+    recompute: bool | None = None
+    """save memory by running the ViT twice (default: on a CPU, and on a GPU too small otherwise)"""
+    track: bool = False
+    """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
+    wandb_project_name: str = "ssl-rl"
+    """the project for --track"""
+    wandb_entity: str | None = None
+    """the user or team for --track (default: that of your login)"""
+
     def __post_init__(self) -> None:
-        check_flags(self, r"seed|\w+_weight", fractions="")
-        label = encoder_label(self)
-        self.exp_name = self.exp_name or f"pretrain-{label}-{self.ssl}"
-        self.learning_rate = self.learning_rate or BASE_RATES[self.ssl]
-        self.max_frames = self.max_frames or (100_000 if self.data else 10_000)
+        if self.learning_rate is None:
+            self.learning_rate = BASE_RATES[self.ssl]
         if self.covariance_weight is None:
             self.covariance_weight = 10.0 if self.ssl == "tov-vicreg" else 1.0
-        self.weights = self.invariance_weight, self.variance_weight, self.covariance_weight
-        self.peak_rate = self.learning_rate * self.batch_size / 256
-        named = [game_name(game) for text in self.games for game in text.split(",") if game]
-        self.games = tuple(
-            sorted(set(named or (list_data(self.data) if self.data else PAPER_GAMES)))
+        if self.max_frames is None:
+            self.max_frames = 100_000 if self.data else 10_000
+        check_args(self)
+
+    @property
+    def weights(self) -> tuple[float, float, float]:
+        """The coefficients of the invariance, variance and covariance terms."""
+        assert self.covariance_weight is not None
+        return self.invariance_weight, self.variance_weight, self.covariance_weight
+
+    @property
+    def peak_rate(self) -> float:
+        assert self.learning_rate is not None
+        return self.learning_rate * self.batch_size / 256
+
+
+# --- The losses of Listing 1 ---
+# Its sim_loss is invariance_term, std_loss variance_term, cov_loss covariance_term and temp_loss
+# temporal_loss. It numbers no equations: the numbers here are those of arXiv 2410.17428, appendix
+# A.2. The embeddings z are [B, D]. The mask [B] says which samples count, and here is all ones.
+
+
+def variance_term(z: Tensor, mask: Tensor) -> Tensor:
+    """v(Z), equation 3: a hinge on each feature's standard deviation."""
+    return F.relu(TARGET_STD - regularised_std(z, mask)).mean(dim=(-2, -1))
+
+
+def regularised_std(z: Tensor, mask: Tensor) -> Tensor:
+    """S [..., 1, D], equation 4."""
+    z, n = centre(z, mask)
+    variance = z.square().sum(dim=-2, keepdim=True) / (n - 1).clamp(min=1)
+    return torch.sqrt(variance + VARIANCE_EPS)
+
+
+def covariance_matrix(z: Tensor, mask: Tensor) -> Tensor:
+    """C(Z) [..., D, D], equation 5."""
+    z, n = centre(z, mask)
+    return z.mT @ (z / (n - 1).clamp(min=1))
+
+
+def covariance_term(z: Tensor, mask: Tensor) -> Tensor:
+    """c(Z), equation 6: the squared covariances between different features."""
+    return off_diagonal_squares(covariance_matrix(z, mask)) / z.shape[-1]
+
+
+def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
+    """s(Z, Z'), equation 7. As in VICReg's code, it is a mean over the features too."""
+    distance = (z_a - z_b).square().mean(dim=-1)  # [..., B]
+    return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
+
+
+def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three terms for two views. As in VICReg's code, v is their mean and c their sum."""
+    invariance = invariance_term(z_a, z_b, mask)
+    variance = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
+    covariance = covariance_term(z_a, mask) + covariance_term(z_b, mask)
+    return invariance, variance, covariance
+
+
+def temporal_loss(logits: Tensor, is_shuffled: Tensor) -> Tensor:
+    """Temporal order verification: the classifier's binary cross-entropy. Both are [B]."""
+    return F.binary_cross_entropy_with_logits(logits, is_shuffled.float())
+
+
+def centre(z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Centres z [..., B, D] over the samples that mask [..., B] keeps, and zeroes the others.
+
+    Also returns their number n, as [..., 1, 1]. Multiplying, unlike indexing, keeps shapes fixed.
+    """
+    mask = mask[..., None]
+    n = mask.sum(dim=-2, keepdim=True).clamp(min=1)
+    mean = (z * mask).sum(dim=-2, keepdim=True) / n
+    return (z - mean) * mask, n
+
+
+def off_diagonal_squares(matrix: Tensor) -> Tensor:
+    """The sum of the squares off the diagonal: [..., D, D] -> [...]."""
+    everywhere = matrix.square().sum(dim=(-2, -1))
+    on_diagonal = matrix.diagonal(dim1=-2, dim2=-1).square().sum(dim=-1)
+    return everywhere - on_diagonal
+
+
+# --- TOV-VICReg (Listing 1) ---
+
+
+def mlp(*widths: int, bias: bool) -> nn.Sequential:
+    """Linear layers with BatchNorm and ReLU between them. The last never has a bias."""
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths[:-1]):
+        layers.extend([nn.Linear(inputs, outputs, bias=bias), nn.BatchNorm1d(outputs), nn.ReLU()])
+    return layers.append(nn.Linear(widths[-2], widths[-1], bias=False))
+
+
+class TOVVICReg(nn.Module):
+    """Also plain VICReg, which leaves out the neighbours and the order classifier.
+
+    Every method has these parts: backbone, augment, forward, make_optimizer and step.
+    """
+
+    def __init__(self, args: Args, encoder: nn.Module, features: int) -> None:
+        super().__init__()
+        self.args = args
+        self.temporal = args.ssl == "tov-vicreg"
+        self.backbone = encoder  # what encoder.pt keeps
+        self.projector = mlp(features, *EXPANDER_WIDTHS, bias=True)  # the expander
+        if self.temporal:
+            self.temporal_order_predictor = nn.Sequential(nn.Linear(3 * features, 1))
+            orders = torch.tensor(list(itertools.permutations(range(3))))  # (0, 1, 2) comes first
+            self.permutations = nn.Buffer(orders, persistent=False)
+
+    def augment(self, stacks: Tensor) -> list[Tensor]:
+        """Listing 2, less its blur, which is too narrow to change a pixel."""
+        stack, *neighbours = stacks  # Listing 1's u, and its v and w
+        augmentation_1 = View(area=(0.08, 1.0))
+        augmentation_2 = View(area=(0.08, 1.0), solarize=0.2, level=120)
+        augmentation_3 = View(area=None)
+        views = [augmentation_1(stack), augmentation_2(stack)]
+        return views + [augmentation_3(neighbour) for neighbour in neighbours]
+
+    def order_loss(self, u: Tensor, p: Tensor) -> dict[str, Tensor]:
+        """Shuffles each sample's three representations, and asks whether it has.
+
+        u [B, 3, F] is Listing 1's c, and p [B] its shuffle_indexes. With p = 3, the order is
+        (1, 2, 0): the previous stack, the next and then the stack itself.
+        """
+        order = self.permutations[p]  # [B, 3]
+        shuffled = u.gather(dim=1, index=order[..., None].expand_as(u))
+        logits = self.temporal_order_predictor(shuffled.flatten(1))[:, 0]
+        is_shuffled = p > 0
+        return {
+            "temporal": temporal_loss(logits, is_shuffled),
+            "balanced_accuracy": balanced_accuracy(logits > 0, is_shuffled),
+        }
+
+    def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """The losses, and the first view's representations and embeddings."""
+        # 1. Compute the representations y of all views, in one pass.
+        y_a, y_b, *y_neighbours = encode(self.backbone, torch.cat(views), self.args).chunk(
+            len(views)
         )
-        self.checkpoints = tuple(sorted(set(self.checkpoints)))
-        if not self.games:
-            raise ValueError(
-                f"{self.data} holds no <Game>/observation_<N>.gz, nor original DQN Replay files;"
-                " rainbow_vit_atari.py --save-replay makes data"
+
+        # 2. Compute the embeddings z of the stack's two views, each with its own batch statistics.
+        z_a = self.projector(y_a)
+        z_b = self.projector(y_b)
+
+        # 3. VICReg.
+        invariance, variance, covariance = vicreg_terms(z_a, z_b, mask=z_a.new_ones(len(z_a)))
+        losses = {"invariance": invariance, "variance": variance, "covariance": covariance}
+        inv_coef, var_coef, cov_coef = self.args.weights
+        total = inv_coef * invariance + var_coef * variance + cov_coef * covariance
+
+        # 4. Temporal order verification: on representations, and an order for each sample.
+        if self.temporal:
+            p = torch.randint(len(self.permutations), (len(y_a),), device=y_a.device)
+            losses |= self.order_loss(torch.stack([y_a, *y_neighbours], dim=1), p)
+            total = total + self.args.temporal_weight * losses["temporal"]
+        return losses | {"total": total}, y_a, z_a
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return LARS(self.parameters())
+
+    def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
+        floor = 0.0 if self.temporal else 0.001 * self.args.peak_rate  # as each one's code has it
+        optimizer.param_groups[0]["lr"] = scheduled_rate(self.args, epoch, floor)
+        optimizer.step()
+
+
+# --- The optimiser and its schedule. Rates are tensors, so that a CUDA graph follows them ---
+
+
+class LARS(torch.optim.Optimizer):
+    """Momentum, with each matrix's step scaled to its norm (You et al., 2017)."""
+
+    def __init__(self, parameters: Any, weight_decay: float = WEIGHT_DECAY) -> None:
+        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for w in group["params"]:
+            direction = w.grad
+            if w.ndim > 1:  # biases and norms get neither decay nor scaling
+                direction = direction.add(w, alpha=group["weight_decay"])
+                w_norm = w.norm()
+                d_norm = direction.norm()
+                trust = torch.where((w_norm > 0) & (d_norm > 0), LARS_TRUST * w_norm / d_norm, 1.0)
+                direction = direction * trust
+            if not self.state[w]:
+                self.state[w]["momentum"] = torch.zeros_like(w)
+            momentum = self.state[w]["momentum"]
+            momentum.mul_(LARS_MOMENTUM).add_(direction)
+            w -= group["lr"] * momentum
+
+
+def cosine(start: float, end: float, progress: Tensor) -> Tensor:
+    """Half a cosine, from `start` at progress 0 to `end` at 1."""
+    return end + (start - end) * (1 + torch.cos(math.pi * progress)) / 2
+
+
+def scheduled_rate(args: Args, epoch: Tensor, floor: float = 0.0) -> Tensor:
+    """A linear warm-up from 0 to the peak, then a cosine to the floor."""
+    progress = epoch / args.epochs
+    rising = args.peak_rate * progress / WARM_UP
+    falling = cosine(args.peak_rate, floor, (progress - WARM_UP) / (1 - WARM_UP))
+    return torch.where(progress < WARM_UP, rising, falling)
+
+
+# --- Agent ---
+
+
+def make_method(args: Args) -> Any:
+    encoder, features = make_encoder(args.encoder, args.patch_size)
+    if args.ssl in ("tov-vicreg", "vicreg"):
+        return TOVVICReg(args, encoder, features)
+    if args.ssl == "moco":
+        return MoCo(args, encoder, features)
+    if args.ssl == "dino":
+        return DINO(args, encoder, features)
+    raise ValueError(f"make_method has no branch for {args.ssl!r}")
+
+
+class Agent(nn.Module):
+    def __init__(self, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.method = make_method(args).to(device)
+        self.optimizer = self.method.make_optimizer()
+        self.optimizers = [self.optimizer]  # those that a checkpoint saves
+        forward = self.method.forward
+        self.loss_fn = torch.compile(forward, dynamic=False) if args.compile else forward
+
+    def update(self, stacks: Tensor, epoch: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """One step on Dataset.batch's stacks, at a fractional epoch."""
+        # 1. Augment, and compute the losses.
+        views = self.method.augment(stacks / 255)
+        losses, y, z = self.loss_fn(views)
+
+        # 2. Descend, on the method's own schedule.
+        self.optimizer.zero_grad()
+        losses["total"].backward()
+        self.method.step(self.optimizer, epoch)
+        return {name: loss.detach() for name, loss in losses.items()}, y.detach(), z.detach()
+
+    def pictures(self, stacks: Tensor) -> dict[str, Tensor]:
+        return views_and_attention(self.method, stacks)
+
+
+# --- Training ---
+
+
+def main(args: Args | None = None) -> None:
+    args = args or parse_flags()
+    device = set_up(args)
+    data = Dataset(args, device)
+    agent = Agent(args, device)
+    update = Graphed(agent.update, device, args.cudagraphs)  # on a GPU, one replayed CUDA graph
+
+    name = args.games[0] if len(args.games) == 1 else f"{len(args.games)}-games"
+    run = Run(args, name, device, "encoder.pt")
+    metrics = run.saved.get("metrics", {})  # the latest value of each
+    if not run.finished:
+        data.load()
+        if run.saved and run.saved["data"] != data.checksum:
+            run.fail(f"the data has changed since {run.folder} began; change --run-dir")
+        if run.saved:
+            run.restore(agent)
+
+        total = args.epochs * data.batches
+        for step in run.steps(total, agent, data=lambda: data.checksum, metrics=metrics.copy):
+            # 1. Learn.
+            stacks = data.batch(step)
+            epoch = step / data.batches
+            losses, y, z = update(stacks, epoch)
+
+            # 2. Measure.
+            is_last = step == total - 1
+            if step % 20 == 0 or is_last:
+                latest = diagnostics(losses, y, z, rank=step % 200 == 0 or is_last)
+                metrics |= latest
+                rate = agent.optimizer.param_groups[0]["lr"]
+                run.log(latest | run.speed() | {"charts/learning_rate": rate})
+            if step == 0 or run.every(data.batches):
+                log_pictures(run, agent.pictures(stacks.to(device)))
+
+        weights = agent.method.backbone.state_dict()
+        run.save(run.weights, weights=weights, method=args.ssl, metrics=metrics)
+
+    summary = f"Final loss {metrics['losses/total']:.4g}; the encoder is {run.weights}"
+    run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics)
+
+
+# --- Augmentation (appendix E). The three frames act as R, G and B: [B, 3, H, H] in [0, 1] ---
+
+# Listing 2.
+JITTER = (0.4, 0.4, 0.2, 0.1)  # the largest changes of brightness, contrast, saturation and hue
+JITTER_CHANCE = 0.8
+GRAYSCALE_CHANCE = 0.2
+FLIP_CHANCE = 0.5
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+
+
+class View(NamedTuple):
+    """A recipe for augmenting; calling it applies it, with fresh parameters for each sample."""
+
+    area: tuple[float, float] | None = (0.08, 1.0)  # of the crop; None: no crop and no flip
+    size: int = 84
+    cubic: bool = False
+    blur: float = 0.0  # a probability
+    solarize: float = 0.0  # a probability
+    level: int = 128  # at which solarizing begins
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.area:
+            corners, sides = draw_boxes(x, self.area)
+            x = resized_crop(x, corners, sides, self.size, self.cubic)
+            x = torch.where(chance(x, FLIP_CHANCE), x.flip(3), x)
+        x = jitter(x, *draw_jitter(x))
+        x = torch.where(chance(x, GRAYSCALE_CHANCE), grayscale(x), x)
+        if self.blur:  # the range of sigma is DINO's and MoCo's
+            x = torch.where(chance(x, self.blur), blur(x, uniform(x, 0.1, 2)), x)
+        if self.solarize:
+            never = 999  # a level that no pixel reaches
+            x = solarize(x, torch.where(chance(x, self.solarize), self.level, never))
+        return x
+
+
+def uniform(x: Tensor, low: float, high: float, columns: int = 1) -> Tensor:
+    """Each sample's own random parameters: [B, columns, 1, 1]."""
+    return torch.empty(len(x), columns, 1, 1, device=x.device).uniform_(low, high)
+
+
+def chance(x: Tensor, probability: float) -> Tensor:
+    return uniform(x, 0, 1) < probability
+
+
+def grayscale(x: Tensor) -> Tensor:
+    r, g, b = x.split(1, dim=1)
+    return (0.2989 * r).add_(g, alpha=0.587).add_(b, alpha=0.114)
+
+
+def blend(x: Tensor, operation: Tensor, factor: Tensor) -> Tensor:
+    """Brightness, contrast or saturation: a mix with black, the mean grey or each pixel's grey."""
+    gray = grayscale(x)
+    other = gray * (operation == SATURATION)
+    other += gray.mean(dim=(2, 3), keepdim=True) * (operation == CONTRAST)
+    return torch.lerp(other, x, factor).clamp_(0, 1)
+
+
+def shift_hue(x: Tensor, turns: Tensor) -> Tensor:
+    r, g, b = x.split(1, dim=1)
+    value = r.maximum(g).maximum(b)
+    chroma = value - r.minimum(g).minimum(b)
+    hue = torch.where(value == g, b - r + 2 * chroma, r - g + 4 * chroma)
+    hue = torch.where(value == r, g - b, hue) / chroma.clamp(min=1e-12)  # in sixths of a turn
+    hue = hue + 6 * turns
+
+    # Red, green and blue lie at 0, 2 and 4. Each is full within 1 of its hue, and empty beyond 2.
+    opposite = torch.arange(3, 8, 2, device=x.device)[:, None, None]
+    from_own = (hue - opposite).remainder_(6).sub_(3).abs_()
+    emptiness = from_own.sub_(1).clamp_(0, 1)
+    return torch.addcmul(value, chroma, emptiness, value=-1)
+
+
+def draw_jitter(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The order of brightness, contrast, saturation and hue, and their changes: [B, 4, 1, 1]."""
+    changes = torch.cat([uniform(x, -most, most) for most in JITTER], dim=1)
+    order = uniform(x, 0, 1, columns=4).argsort(dim=1)
+    return order, changes * chance(x, JITTER_CHANCE)
+
+
+def jitter(x: Tensor, order: Tensor, changes: Tensor) -> Tensor:
+    """Hue is costly, so it runs once, between the blends that come before and those after.
+
+    If hue is a sample's second operation, slot 0 acts before it, and slots 2 and 3 after it. Its
+    other blends get a factor of 1, which changes nothing.
+    """
+    hue_slot = (order == HUE).long().argmax(dim=1, keepdim=True)
+    operations = order.split(1, dim=1)
+    amounts = changes.gather(dim=1, index=order).split(1, dim=1)
+    for slot in 0, 1, 2:
+        x = blend(x, operations[slot], 1 + amounts[slot] * (slot < hue_slot))
+    x = shift_hue(x, changes[:, HUE:])
+    for slot in 1, 2, 3:
+        x = blend(x, operations[slot], 1 + amounts[slot] * (slot > hue_slot))
+    return x
+
+
+def draw_boxes(x: Tensor, area: tuple[float, float]) -> tuple[Tensor, Tensor]:
+    """Corners and sides [B, 2, 1, 1]: the first of ten tries that fits, or else the whole image."""
+    side = x.shape[-1]
+    mean_side = side * uniform(x, *area, columns=10).sqrt()
+    stretch = uniform(x, math.log(3 / 4), math.log(4 / 3), columns=10).exp().sqrt()
+    tries = torch.cat([mean_side / stretch, mean_side * stretch], dim=2).round()  # [B, 10, 2, 1]
+    tries = F.pad(tries, (0, 0, 0, 0, 0, 1), value=side)  # the whole image is the eleventh
+    fits = (tries <= side).all(dim=2, keepdim=True)
+    first = fits.long().argmax(dim=1, keepdim=True)
+    sides = tries.gather(dim=1, index=first.expand(-1, 1, 2, 1)).transpose(1, 2)
+    room = side - sides
+    corners = (uniform(x, 0, 1, columns=2) * (room + 1)).floor().minimum(room)
+    return corners, sides
+
+
+def resized_crop(x: Tensor, corners: Tensor, sides: Tensor, size: int, cubic: bool) -> Tensor:
+    """Resampling is linear: rows @ x @ columns^T, with each sample's own matrices."""
+    source = torch.arange(x.shape[-1], device=x.device) + 0.5 - corners  # [B, 2, 1, H]
+    centres = (torch.arange(size, device=x.device)[:, None] + 0.5) * sides / size
+    t = (source - centres).abs() / (sides / size).clamp(min=1)  # [B, 2, size, H]; antialiased
+    if cubic:  # Keys' kernel, with a = -0.5
+        kernel = torch.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, (1 - t) * (2 - t).relu() ** 2 / 2)
+    else:
+        kernel = (1 - t).relu()
+    kernel = kernel * ((source > 0) & (source < sides))  # nothing from outside the box
+    rows, columns = (kernel / kernel.sum(dim=3, keepdim=True)).split(1, dim=1)
+    return (rows @ x @ columns.mT).clamp_(0, 1)
+
+
+def blur(x: Tensor, sigma: Tensor) -> Tensor:
+    """A Gaussian of 7 taps, along the rows and then the columns."""
+    taps = (-0.5 * (torch.arange(-3, 4, device=x.device) / sigma) ** 2).softmax(dim=3)
+    taps = taps.expand(-1, 3, 1, 7).reshape(-1, 1, 1, 7)
+    y = F.pad(x, (3, 3, 3, 3), mode="reflect").flatten(0, 1)  # a group for each sample's channel
+    y = F.conv2d(y, taps, groups=len(y))
+    return F.conv2d(y, taps.mT, groups=len(y)).view_as(x)
+
+
+def solarize(x: Tensor, level: Tensor) -> Tensor:
+    """Inverts the pixels that round to `level` (of 255) or more."""
+    return torch.where(x >= (level - 0.5) / 255, 1 - x, x)
+
+
+# --- Encoders (Table 7), with the authors' parameter names ---
+
+# ViT-tiny (Touvron et al., 2021).
+VIT_WIDTH = 192
+VIT_HEADS = 3
+VIT_DEPTH = 12
+PATCH_SIZE = 8  # the default, from Table 1
+FEATURES = {"vit": VIT_WIDTH, "resnet": 512 * 6 * 6, "nature": 64 * 7 * 7, "der": 64 * 3 * 3}
+
+
+class Block(nn.Module):
+    """A pre-norm transformer block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
+        self.norm2 = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
+        self.attn = nn.ModuleDict()
+        self.attn["qkv"] = nn.Linear(VIT_WIDTH, 3 * VIT_WIDTH)
+        self.attn["proj"] = nn.Linear(VIT_WIDTH, VIT_WIDTH)
+        self.mlp = nn.Sequential()
+        self.mlp.add_module("fc1", nn.Linear(VIT_WIDTH, 4 * VIT_WIDTH))
+        self.mlp.add_module("gelu", nn.GELU())
+        self.mlp.add_module("fc2", nn.Linear(4 * VIT_WIDTH, VIT_WIDTH))
+        self.drop_path: nn.Module = nn.Identity()  # DINO's student puts stochastic depth here
+
+    def qkv(self, x: Tensor) -> Tensor:
+        """Queries, keys and values: [B, T, F] -> [3, B, heads, T, F / heads]."""
+        qkv = self.attn["qkv"](self.norm1(x))
+        qkv = qkv.unflatten(2, (3, VIT_HEADS, -1))  # [B, T, (q, k, v), heads, F / heads]
+        return qkv.permute(2, 0, 3, 1, 4)
+
+    def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
+        """[B, T, F] -> the same, or only its first `keep` tokens."""
+        q, k, v = self.qkv(x)
+        attended = F.scaled_dot_product_attention(q[:, :, :keep], k, v)
+        attended = attended.transpose(1, 2).flatten(2)  # the heads side by side: [B, T, F]
+        x = x[:, :keep] + self.drop_path(self.attn["proj"](attended))
+        return x + self.drop_path(self.mlp(self.norm2(x)))
+
+
+class ViT(nn.Module):
+    """ViT-tiny. As in the authors' code, its position table is sized for 224x224 images."""
+
+    def __init__(self, patch_size: int) -> None:
+        super().__init__()
+        self.grid = 224 // patch_size
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, VIT_WIDTH))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + self.grid**2, VIT_WIDTH))
+        self.patch_embed = nn.ModuleDict()
+        self.patch_embed["proj"] = nn.Conv2d(3, VIT_WIDTH, patch_size, stride=patch_size)
+        self.blocks = nn.ModuleList(Block() for _ in range(VIT_DEPTH))
+        self.norm = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=0.02)
+                nn.init.zeros_(layer.bias)
+
+    def positions(self, side: int) -> Tensor:
+        """The table resampled to side x side patches: [1, 1 + side^2, F].
+
+        Resampling is linear, so it is one matrix, found by resampling the identity, on each axis.
+        """
+        eye = torch.eye(self.grid, device=self.pos_embed.device)[None, None]
+        scale = ((side + 0.1) / self.grid, 1.0)  # the 0.1 is the authors', and shifts the samples
+        resample = F.interpolate(eye, scale_factor=scale, mode="bicubic")[0, 0]  # [side, grid]
+        table = resample @ self.pos_embed[0, 1:].view(self.grid, -1)  # [side, grid * F]
+        table = resample @ table.view(side, self.grid, VIT_WIDTH)  # [side, side, F]
+        return torch.cat([self.pos_embed[:, :1], table.view(1, -1, VIT_WIDTH)], dim=1)
+
+    def tokens(self, obs: Tensor) -> Tensor:
+        """What the last block reads: [B, 3, H, H] -> [B, T, F], the class token first."""
+        patches = self.patch_embed["proj"](obs)  # [B, F, side, side]
+        class_token = self.cls_token.expand(len(obs), 1, VIT_WIDTH)
+        x = torch.cat([class_token, patches.flatten(2).mT.float()], dim=1)
+        x = x + self.positions(side=patches.shape[-1])
+        for block in self.blocks[:-1]:
+            x = block(x)
+        return x
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The representation is the class token, so the last block computes no other."""
+        class_token = self.blocks[-1](self.tokens(obs), keep=1)[:, 0]
+        return self.norm(class_token)
+
+
+class InvertedResidual(nn.Module):
+    """Appendix C's block."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.downsample: nn.Module = nn.Identity()
+        if stride > 1:
+            self.downsample = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1)
+        wide = 2 * inputs
+        self.conv = nn.Sequential(
+            nn.Conv2d(inputs, wide, kernel_size=1),
+            nn.BatchNorm2d(wide),
+            nn.ReLU(),
+            nn.Conv2d(wide, wide, kernel_size=3, stride=stride, padding=1, groups=wide),
+            nn.BatchNorm2d(wide),
+            nn.ReLU(),
+            nn.Conv2d(wide, outputs, kernel_size=1),
+            last_norm := nn.BatchNorm2d(outputs),
+        )
+        nn.init.zeros_(last_norm.weight)  # so that the block starts as its shortcut
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+                if layer is not self.downsample:
+                    layer.weight.data *= 12**-0.25  # the authors' scale, for 12 blocks
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.downsample(x) + self.conv(x)
+
+
+class ResNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for inputs, outputs in itertools.pairwise([3, 64, 128, 256, 512]):
+            group = nn.Sequential(
+                InvertedResidual(inputs, outputs, stride=2),
+                InvertedResidual(outputs, outputs, stride=1),
+                InvertedResidual(outputs, outputs, stride=1),
             )
-        if self.checkpoints and not self.data:
-            raise ValueError("--checkpoints needs --data")
-        if self.ssl == "dino" and (self.patch_size or 84) > 36:
-            raise ValueError("DINO's 36x36 crops need --encoder vit, with patches of at most 36")
-        if self.batch_size < 2:
-            raise ValueError("--batch-size must be at least 2, for batch statistics")
+            self.layers.append(group)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.layers(obs).flatten(1)
 
 
-# --- Data ---
+def make_encoder(name: str | None, patch_size: int | None) -> tuple[nn.Module, int]:
+    """An encoder from [B, 3, 84, 84] in [0, 1] to [B, F], and its F."""
+    if name == "vit":
+        return ViT(PATCH_SIZE if patch_size is None else patch_size), FEATURES[name]
+    if name == "resnet":
+        return ResNet(), FEATURES[name]
+    if name == "nature":  # Mnih et al., 2015
+        nature = nn.Sequential(
+            nn.Conv2d(3, 32, kernel_size=8, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, kernel_size=4, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(64, 64, kernel_size=3, stride=1),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
+        return nature, FEATURES[name]
+    if name == "der":  # van Hasselt et al., 2019
+        der = nn.Sequential(
+            nn.Conv2d(3, 32, kernel_size=5, stride=5),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, kernel_size=5, stride=5),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
+        return der, FEATURES[name]
+    raise ValueError(f"make_encoder has no branch for {name!r}")
 
 
-def game_name(text: str) -> str:
-    """KungFuMaster, from kung_fu_master, ALE/KungFuMaster-v5, KungFuMasterNoFrameskip-v4, ..."""
-    games = {id[4:-3].lower(): id[4:-3] for id in gym.registry if re.fullmatch("ALE/.*-v5", id)}
-    key = re.sub(r"^ale/|noframeskip|deterministic|-v\d$|[\W_]", "", text.strip().lower())
-    if key not in games:
-        nearest = difflib.get_close_matches(key, games, n=1, cutoff=0)[0]
-        raise ValueError(f"unknown game {text!r}; the nearest is {games[nearest]}")
-    return games[key]
+def encoder_label(args: Args) -> str:
+    """Completes --encoder and --patch-size, and names them: vit, vit10, resnet, ..."""
+    if args.encoder is None:
+        args.encoder = "vit"
+    if args.encoder == "vit" and args.patch_size is None:
+        args.patch_size = PATCH_SIZE
+    if args.patch_size and (args.encoder != "vit" or args.patch_size > 84):
+        raise ValueError("--patch-size needs --encoder vit, and is at most 84")
+    if args.patch_size in (None, PATCH_SIZE):
+        return args.encoder
+    return f"{args.encoder}{args.patch_size}"
 
 
-def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """A whole game in grey 84x84 frames, with unclipped rewards."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    env = gym.make(
-        f"ALE/{game_name(env_id)}-v5",
-        frameskip=1,
-        repeat_action_probability=sticky,
-        max_num_frames_per_episode=MAX_FRAMES,
-        obs_type="grayscale",
-        render_mode="rgb_array",
+# --- Running the encoder: precision and memory ---
+
+RECOMPUTED_VIEWS = 256  # when recomputing, the images whose activations are held at once
+
+
+def encode(encoder: nn.Module, views: Tensor, args: Args | None = None) -> Tensor:
+    """Representations [N, F] in float32. The paper's batch keeps 30 GB, or 4 if it recomputes."""
+    recompute = recomputes(args, views.device) if args else views.is_cpu
+    with bf16(views) if args and args.bf16 else nullcontext():
+        if recompute and isinstance(encoder, ViT) and len(views) > RECOMPUTED_VIEWS:
+            parts = [recomputed(encoder, part) for part in views.split(RECOMPUTED_VIEWS)]
+            return torch.cat(parts).to(views.dtype)
+        return encoder(views).to(views.dtype)
+
+
+def recomputed(encoder: nn.Module, views: Tensor) -> Tensor:
+    """encoder(views), keeping no activations but DropPath's draws.
+
+    Drawing them again would need the generator's state, which a CUDA graph cannot read.
+    """
+    keep_draws = partial(create_selective_checkpoint_contexts, [torch.ops.aten.bernoulli.p])
+    return checkpoint(
+        encoder, views, use_reentrant=False, preserve_rng_state=False, context_fn=keep_draws
     )
-    has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
-    return gym.wrappers.AtariPreprocessing(env, noop_max=30 if has_noop else 0)
+
+
+def recomputes(args: Args, device: torch.device) -> bool:
+    if args.encoder != "vit":  # a second pass would move the ResNet's batch statistics twice
+        return False
+    if args.recompute is not None:
+        return args.recompute
+    if device.type != "cuda":
+        return True
+    needed = 1.25 * views_per_update(args) * bytes_per_view(args, device)
+    return needed > torch.cuda.get_device_properties(device).total_memory
+
+
+def bf16(x: Tensor) -> torch.autocast:
+    """Mixed precision, if x is on a GPU that has it."""
+    enabled = x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8
+    return torch.autocast("cuda", torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+
+def uses_bf16(args: Args, device: torch.device) -> bool:
+    return (
+        args.bf16 and device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
+    )
+
+
+def activations(args: Args) -> int:
+    """About how many numbers the encoder keeps for the backward pass of one image."""
+    if args.patch_size:
+        tokens = 1 + (84 // args.patch_size) ** 2
+        return VIT_DEPTH * 16 * tokens * VIT_WIDTH  # a block keeps 16 times its input
+    return 6_000_000 if args.encoder == "resnet" else 50_000
+
+
+def views_per_update(args: Args) -> float:
+    """Those that need a gradient. DINO's eight small crops count as one and a half."""
+    return args.batch_size * {"tov-vicreg": 4, "dino": 3.5}.get(args.ssl, 2)
+
+
+def bytes_per_view(args: Args, device: torch.device) -> float:
+    return activations(args) * (2.3 if uses_bf16(args, device) else 4)  # norms stay in float32
+
+
+def activation_bytes(args: Args, device: torch.device) -> int:
+    """About what the encoder keeps for the backward pass."""
+    views = views_per_update(args)
+    if recomputes(args, device):
+        views = min(views, RECOMPUTED_VIEWS)
+    return int(views * bytes_per_view(args, device))
+
+
+# --- MoCo v3 (Chen et al., 2021) ---
+
+# Table 4.
+MOCO_HIDDEN = 4096
+MOCO_FEATURES = 256  # D
+MOCO_MOMENTUM = 0.99  # of the key networks
+MOCO_TEMPERATURE = 1.0
+
+
+def moco_loss(q: Tensor, k: Tensor, temperature: float = MOCO_TEMPERATURE) -> Tensor:
+    """InfoNCE from each view's queries to the other view's keys: [2, B, D] each."""
+    logits = F.normalize(q, dim=2) @ F.normalize(k.flip(0), dim=2).mT / temperature  # [2, B, B]
+    own_key = logits.log_softmax(dim=2).diagonal(dim1=1, dim2=2)  # [2, B]
+    return -2 * temperature * own_key.mean(dim=1).sum()
+
+
+class MoCo(nn.Module):
+    def __init__(self, args: Args, encoder: nn.Module, features: int) -> None:
+        super().__init__()
+        self.args = args
+        self.backbone = encoder  # the query encoder, which encoder.pt keeps
+        self.projector = mlp(features, MOCO_HIDDEN, MOCO_HIDDEN, MOCO_FEATURES, bias=False)
+        self.predictor = mlp(MOCO_FEATURES, MOCO_HIDDEN, MOCO_FEATURES, bias=False)
+        for head in self.projector, self.predictor:
+            head.append(nn.BatchNorm1d(MOCO_FEATURES, affine=False))
+        self.key_backbone = copy.deepcopy(encoder).requires_grad_(False)
+        self.key_projector = copy.deepcopy(self.projector).requires_grad_(False)
+
+    def augment(self, stacks: Tensor) -> list[Tensor]:
+        """The two views of MoCo's code."""
+        return [View(blur=1.0)(stacks[0]), View(blur=0.1, solarize=0.2)(stacks[0])]
+
+    def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        both = torch.cat(views)
+        y = encode(self.backbone, both, self.args).chunk(2)
+        key_y = encode(self.key_backbone, both, self.args).chunk(2)
+        q = torch.stack([self.predictor(self.projector(view)) for view in y])
+        k = torch.stack([self.key_projector(view) for view in key_y])
+        return {"total": moco_loss(q, k)}, y[0], q[0]
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return LARS(p for p in self.parameters() if p.requires_grad)
+
+    def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
+        optimizer.param_groups[0]["lr"] = scheduled_rate(self.args, epoch)
+        optimizer.step()
+        move_toward(self.key_backbone, self.backbone, tau=1 - MOCO_MOMENTUM)
+        move_toward(self.key_projector, self.projector, tau=1 - MOCO_MOMENTUM)
+
+
+@torch.no_grad()
+def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
+    """The target update: target += tau * (online - target), where tau is a number or a tensor."""
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+# --- DINO (Caron et al., 2021) ---
+
+# Table 3. A pair holds the values at the start and at the end of the run.
+DINO_OUTPUTS = 1024  # D
+DINO_DROP_PATH = 0.1  # in the last block; it rises from 0 in the first
+DINO_LOCAL_CROPS = 8
+DINO_LOCAL_AREA = (0.05, 0.5)  # from and to
+DINO_MIN_RATE = 1e-6
+DINO_TEACHER_TEMPERATURE = 0.04
+DINO_TEACHER_MOMENTUM = (0.996, 1.0)
+DINO_WEIGHT_DECAY = (0.04, 0.4)
+
+# DINO's code.
+DINO_STUDENT_TEMPERATURE = 0.1
+DINO_CENTER_MOMENTUM = 0.9
+DINO_CLIP = 3.0  # of each tensor's gradient norm
+DINO_GLOBAL_AREA = (0.4, 1.0)  # from and to
+DINO_LOCAL_SIZE = 36  # to 84 as its 96 is to 224
+
+
+def dino_loss(student: Tensor, teacher: Tensor, center: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss over pairs of different crops, and the next centre. Logits are [crops, B, D]."""
+    targets = ((teacher - center) / DINO_TEACHER_TEMPERATURE).softmax(dim=2)
+    log_p = (student / DINO_STUDENT_TEMPERATURE).log_softmax(dim=2)
+
+    # pairs[i, j] is the mean cross-entropy from the teacher's crop i to the student's crop j.
+    batch_size = student.shape[1]
+    pairs = -targets.flatten(1) @ log_p.flatten(1).T / batch_size
+    same_crop = pairs.diagonal()
+    loss = (pairs.sum() - same_crop.sum()) / (pairs.numel() - len(same_crop))
+
+    batch_center = teacher.mean(dim=(0, 1))
+    return loss, DINO_CENTER_MOMENTUM * center + (1 - DINO_CENTER_MOMENTUM) * batch_center
+
+
+class DropPath(nn.Dropout):
+    """Stochastic depth: drops a branch [B, T, F] for whole samples."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return x
+        kept = torch.bernoulli(x.new_empty(len(x), 1, 1, dtype=torch.float32), 1 - self.p)
+        return x * (kept / (1 - self.p))
+
+
+class DINOHead(nn.Module):
+    def __init__(
+        self, inputs: int, hidden: int = 2048, narrow: int = 256, out: int = DINO_OUTPUTS
+    ) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(
+            nn.Linear(inputs, hidden),
+            nn.GELU(),
+            nn.Linear(hidden, hidden),
+            nn.GELU(),
+            nn.Linear(hidden, narrow),
+        )
+        for layer in self.mlp:
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=0.02)
+                nn.init.zeros_(layer.bias)
+        self.last_layer = nn.ParameterDict(  # weight normalisation: each row's length and direction
+            {"weight_g": torch.ones(out, 1), "weight_v": nn.Linear(narrow, out).weight}
+        )
+
+    def forward(self, y: Tensor) -> Tensor:
+        weight = self.last_layer["weight_g"] * F.normalize(self.last_layer["weight_v"], dim=1)
+        return F.linear(F.normalize(self.mlp(y), dim=1), weight)
+
+
+class DINO(nn.Module):
+    def __init__(self, args: Args, encoder: Any, features: int) -> None:
+        super().__init__()
+        self.args = args
+        self.student = encoder
+        self.head = DINOHead(features)
+        # The teacher. It is called the backbone because it is what encoder.pt keeps.
+        self.backbone = copy.deepcopy(encoder).requires_grad_(False)
+        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
+        self.center = nn.Buffer(torch.zeros(1, DINO_OUTPUTS))
+        for depth, block in enumerate(self.student.blocks):
+            block.drop_path = DropPath(DINO_DROP_PATH * depth / (VIT_DEPTH - 1))
+
+    def augment(self, stacks: Tensor) -> list[Tensor]:
+        """Two global crops, and all the local ones as one batch, as DINO's code makes them."""
+        x = stacks[0]
+        local = View(DINO_LOCAL_AREA, size=DINO_LOCAL_SIZE, cubic=True, blur=0.5)
+        first = View(DINO_GLOBAL_AREA, cubic=True, blur=1.0)
+        second = View(DINO_GLOBAL_AREA, cubic=True, blur=0.1, solarize=0.2)
+        local_crops = local(x.repeat(DINO_LOCAL_CROPS, 1, 1, 1))
+        return [first(x), second(x), local_crops]
+
+    def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        first, second, local_crops = views
+        global_crops = torch.cat([first, second])
+        batch_size = len(first)
+
+        # 1. The student sees every crop.
+        global_y = encode(self.student, global_crops, self.args)
+        local_y = encode(self.student, local_crops, self.args)
+        student = self.head(torch.cat([global_y, local_y])).unflatten(0, (-1, batch_size))
+
+        # 2. The teacher sees the global ones.
+        teacher_y = encode(self.backbone, global_crops, self.args)
+        teacher = self.teacher_head(teacher_y).unflatten(0, (-1, batch_size))  # [2, B, D]
+
+        # 3. Compare them, and move the centre.
+        loss, center = dino_loss(student, teacher, self.center)
+        self.center.copy_(center)
+        return {"total": loss}, teacher_y[:batch_size], teacher[0]
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        body = [*self.student.parameters(), *self.head.mlp.parameters()]
+        return adam([{"params": body}, {"params": self.head.last_layer.parameters()}], lr=0.0)
+
+    @torch.no_grad()
+    def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
+        """AdamW, then the teacher. Schedules are tensors, so that a CUDA graph follows them."""
+        progress = epoch / self.args.epochs
+        rate = scheduled_rate(self.args, epoch, floor=DINO_MIN_RATE)
+        weight_decay = cosine(*DINO_WEIGHT_DECAY, progress)
+        momentum = cosine(*DINO_TEACHER_MOMENTUM, progress)
+
+        # 1. The last layer is frozen in epoch 0. A graph cannot branch, so multiply by 0 or 1.
+        body, last_layer = optimizer.param_groups
+        thawed = (epoch >= 1).float()
+        body["lr"] = rate
+        last_layer["lr"] = rate * thawed
+        for w in last_layer["params"]:
+            w.grad *= thawed
+
+        # 2. Clip, decay and descend.
+        for group in optimizer.param_groups:
+            decay = 1 - group["lr"] * weight_decay
+            for w in group["params"]:
+                w.grad *= (DINO_CLIP / (w.grad.norm() + 1e-6)).clamp(max=1)
+                if w.ndim > 1:  # decoupled weight decay, which spares biases and norms
+                    w *= decay
+        optimizer.step()
+        for w in last_layer["params"]:
+            optimizer.state[w]["step"] *= thawed  # Adam's bias correction starts at the thaw
+
+        # 3. The teacher follows the student.
+        teacher = self.backbone
+        move_toward(teacher, self.student, tau=1 - momentum)
+        move_toward(self.teacher_head, self.head, tau=1 - momentum)
+
+
+def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
+    """Adam as one kernel that a CUDA graph can capture."""
+    return torch.optim.Adam(parameters, lr, fused=True, capturable=True, **options)
+
+
+# --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
+
+
+class Dataset:
+    """Every frame once, as uint8: on the GPU if they fit beside the work, or else on the host."""
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        self.sources = find_sources(args)
+        self.batch_size = args.batch_size
+        self.seed = args.seed
+
+        precision = "bfloat16" if uses_bf16(args, device) else "float32"
+        passes = ", and recomputes its activations" if recomputes(args, device) else ""
+        print(f"The encoder runs in {precision}{passes}")
+        work = activation_bytes(args, device)
+        require_memory(work, device, "--batch-size")
+        rows = sum(count for _, count in self.sources)
+        if rows * 84 * 84 + 1.5 * work > memory_of(device):
+            device = torch.device("cpu")
+        require_memory(rows * 84 * 84, device, "--max-frames")
+        self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
+
+        # Where each stack begins, counted from a sample's first row.
+        firsts = [0]
+        if args.ssl == "tov-vicreg":  # the stack, the previous one and the next
+            firsts = [args.neighbour_distance, 0, 2 * args.neighbour_distance]
+        self.offsets = (torch.tensor(firsts)[:, None] + torch.arange(STACK)).to(device)
+
+    def load(self) -> None:
+        span = int(self.offsets.max()) + 1  # the rows of one sample
+        starts = []
+        at = 0
+        for read, rows in self.sources:
+            starts.append(at + read(self.frames[at : at + rows], span))
+            print(f"{read.args[0]}: {len(starts[-1]):,} samples from {rows:,} rows")
+            at += rows
+        self.starts = np.concatenate(starts)
+        some_frames = self.frames[::997].cpu().numpy()
+        self.checksum = zlib.crc32(self.starts.tobytes() + some_frames.tobytes())
+        self.batches = len(self.starts) // self.batch_size  # in an epoch
+        self.epoch = -1  # for which self.order holds
+        print(f"{len(self.starts):,} samples in all, on the {self.frames.device.type}")
+        if not self.batches:
+            sys.exit("error: that is less than a batch; raise --max-frames or lower --batch-size")
+
+    def batch(self, step: int) -> Tensor:
+        """uint8 [3 or 1, B, STACK, 84, 84]. The order depends on the seed and the epoch alone."""
+        epoch, index = divmod(step, self.batches)
+        if epoch != self.epoch:
+            order = np.random.default_rng([self.seed, epoch]).permutation(self.starts)
+            self.order = torch.as_tensor(order, device=self.frames.device)
+            self.epoch = epoch
+        first = index * self.batch_size
+        starts = self.order[first : first + self.batch_size]
+        rows = starts[:, None] + self.offsets[:, None]  # [3 or 1, B, STACK]
+        return self.frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def find_sources(args: Args) -> list[tuple[partial, int]]:
+    """For each file or game, the function that reads it and the rows to read."""
+    assert args.max_frames is not None
+    if not args.data:
+        return [(partial(play_at_random, game, args.seed), args.max_frames) for game in args.games]
+    found = list_data(args.data)
+    paths = []
+    for game in args.games:
+        files = found.get(game, {})
+        if args.checkpoints:
+            numbers = set(args.checkpoints)
+        elif 25 in files:  # the authors' choice: early, middle and late play
+            numbers = {1, 25, max(files)} & files.keys()
+        else:
+            numbers = set(files) or {0}
+        for number in sorted(numbers):
+            if number not in files:
+                sys.exit(
+                    f"error: there is no {args.data / game / f'observation_{number}.gz'}; the"
+                    f" checkpoints of {game} are {sorted(files)}. Change --games or --checkpoints"
+                )
+            paths.append(files[number])
+    return [(partial(read_frames, path), min(valid_rows(path), args.max_frames)) for path in paths]
+
+
+def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
+    """Like read_frames, from the emulator."""
+    env = make_env(game, sticky=STICKY)
+    frame, _ = env.reset(seed=seed)
+    env.action_space.seed(seed)
+    terminal = np.zeros(len(out), bool)
+    for row in tqdm(range(len(out)), f"no --data: playing {game} at random", mininterval=1):
+        out[row] = torch.from_numpy(frame)
+        frame, _, terminated, truncated, _ = env.step(env.action_space.sample())
+        if terminated or truncated:
+            terminal[row] = True
+            frame, _ = env.reset()
+    return whole_spans(np.zeros_like(terminal), terminal, span)
 
 
 def list_data(data: Path) -> dict[str, dict[int, Path]]:
@@ -176,14 +1162,16 @@ def list_data(data: Path) -> dict[str, dict[int, Path]]:
     for pattern in "*/observation_*.gz", "*/*/replay_logs/$store$_observation_ckpt.*.gz":
         for path in sorted(data.glob(pattern)):
             with suppress(ValueError):  # not a game's folder, or not a checkpoint's name
-                number = int(re.split(r"[._]", path.stem)[-1])
-                files = found.setdefault(game_name(path.relative_to(data).parts[0]), {})
+                number = int(path.stem.replace(".", "_").split("_")[-1])
+                game = game_name(path.relative_to(data).parts[0])
+                files = found.setdefault(game, {})
                 if all(other.parent == path.parent for other in files.values()):
                     files[number] = path
     return found
 
 
 def beside(observations: Path, field: str) -> Path:
+    """The file of another field, such as the actions, that goes with an observation file."""
     name = observations.name.replace("observation", field)
     return observations.with_name(name.replace("$store$_add_count", "add_count"))
 
@@ -193,8 +1181,12 @@ def unpack(path: Path) -> Iterator[gzip.GzipFile]:
     try:
         with gzip.open(path) as file:
             yield file
-    except (OSError, EOFError, ValueError, TypeError, SyntaxError, TokenError, zlib.error) as error:
-        sys.exit(f"error: cannot read {path}; replace it ({error})")
+    except FileNotFoundError:
+        sys.exit(f"error: there is no {path}, which this script needs")
+    except (EOFError, zlib.error) as error:
+        sys.exit(f"error: {path} is damaged; replace it ({error})")
+    except (OSError, ValueError, TypeError, SyntaxError, TokenError) as error:
+        sys.exit(f"error: cannot read {path} as DQN Replay data, a gzipped .npy ({error})")
 
 
 def read_header(file: gzip.GzipFile) -> int:
@@ -213,9 +1205,7 @@ def read_column(observations: Path, field: str) -> np.ndarray:
     with unpack(beside(observations, field)) as file:
         column = np.lib.format.read_array(file)
         if column.shape != (rows,):
-            raise ValueError(
-                f"its shape is {column.shape}, but {observations.name} has {rows} rows"
-            )
+            raise ValueError(f"its shape is {column.shape}; {observations.name} has {rows} rows")
     return column
 
 
@@ -223,733 +1213,255 @@ def valid_rows(observations: Path) -> int:
     """Dopamine saved its whole ring: the rows that it had not filled, and the last, are stale."""
     with unpack(observations) as file:
         rows = read_header(file)
-    rows -= rows == 1_000_000
+    if rows == 1_000_000:
+        rows -= 1
     if beside(observations, "add_count").exists():
         with unpack(beside(observations, "add_count")) as file:
-            rows = int(np.clip(np.lib.format.read_array(file).item(), 0, rows))
+            added = np.lib.format.read_array(file).item()
+            rows = int(np.clip(added, 0, rows))
     return rows
 
 
 def read_frames(observations: Path, out: Tensor, span: int) -> np.ndarray:
     """Streams a file's first rows into `out`, and returns where `span` rows make one sample."""
-    terminal, blank = np.zeros(len(out), bool), np.zeros(len(out), bool)
+    terminal = np.zeros(len(out), bool)
     if beside(observations, "terminal").exists():
         terminal = read_column(observations, "terminal")[: len(out)] > 0
+    blank = np.zeros(len(out), bool)
     with unpack(observations) as file:
         read_header(file)
         for at in tqdm(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
-            chunk = np.empty(out[at : at + 1000].shape, np.uint8)
+            rows = slice(at, at + 1000)
+            chunk = np.empty(out[rows].shape, np.uint8)
             if file.readinto(chunk.data.cast("B")) < chunk.size:
                 raise EOFError("it is cut short")
-            out[at : at + 1000] = torch.from_numpy(chunk)
-            blank[at : at + 1000] = ~chunk.any((1, 2))
+            out[rows] = torch.from_numpy(chunk)
+            blank[rows] = ~chunk.any(axis=(1, 2))
         file.read(1)  # at the end of the file, this checks its CRC
     return whole_spans(blank, terminal, span)
 
 
 def whole_spans(blank: np.ndarray, terminal: np.ndarray, span: int) -> np.ndarray:
     """The first rows of all runs of `span` rows that lie in one game and hold no padding."""
-    stretch = np.cumsum(blank | terminal) - (blank | terminal)
+    ends = blank | terminal
+    ends_before = np.cumsum(ends) - ends  # equal for two rows with no end between them
     first = np.arange(len(blank) - span + 1)
-    return first[(stretch[first] == stretch[first + span - 1]) & ~blank[first + span - 1]]
-
-
-def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
-    """Like read_frames, from the emulator."""
-    env, terminal = make_env(game, sticky=0.25), np.zeros(len(out), bool)
-    frame, _ = env.reset(seed=seed)
-    env.action_space.seed(seed)
-    for row in tqdm(range(len(out)), f"no --data: playing {game} at random", mininterval=1):
-        out[row] = torch.from_numpy(frame)
-        frame, _, terminated, truncated, _ = env.step(env.action_space.sample())
-        if terminated or truncated:
-            terminal[row], (frame, _) = True, env.reset()
-    return whole_spans(np.zeros_like(terminal), terminal, span)
-
-
-def find_sources(args: Args) -> list[tuple[partial, int]]:
-    """For each file or game, the function that reads it and the rows to read."""
-    limit = args.max_frames or 0
-    if not args.data:
-        return [(partial(play_at_random, game, args.seed), limit) for game in args.games]
-    found, paths = list_data(args.data), []
-    for game in args.games:
-        files = found.get(game, {})
-        default = {1, 25, max(files)} & set(files) if 25 in files else files or [0]
-        for number in args.checkpoints or sorted(default):
-            if number not in files:
-                sys.exit(
-                    f"error: there is no {args.data / game / f'observation_{number}.gz'}; the"
-                    f" checkpoints of {game} are {sorted(files)}. Change --games or --checkpoints"
-                )
-            paths.append(files[number])
-    return [(partial(read_frames, path), min(valid_rows(path), limit)) for path in paths]
-
-
-class Dataset:
-    """Every frame once, as uint8: on the GPU if they fit beside the work, or else on the host."""
-
-    def __init__(self, args: Args, device: torch.device) -> None:
-        self.sources, self.batch_size, self.seed = find_sources(args), args.batch_size, args.seed
-        rows, work = sum(count for _, count in self.sources), activation_bytes(args, device)
-        require_memory(work, device, "--batch-size")
-        if rows * 84 * 84 + 1.5 * work > memory_of(device):
-            device = torch.device("cpu")
-        require_memory(rows * 84 * 84, device, "--max-frames")
-        self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
-        d = args.neighbour_distance
-        firsts = [d, 0, 2 * d] if args.ssl == "tov-vicreg" else [0]  # a stack, previous, next
-        self.offsets = (torch.tensor(firsts)[:, None] + torch.arange(STACK)).to(device)
-
-    def load(self) -> None:
-        starts, at, span = [], 0, int(self.offsets.max()) + 1
-        for read, rows in self.sources:
-            starts.append(at + read(self.frames[at : at + rows], span))
-            print(f"{read.args[0]}: {len(starts[-1]):,} samples from {rows:,} rows")
-            at += rows
-        self.starts, self.epoch = np.concatenate(starts), -1
-        self.checksum = zlib.crc32(
-            self.starts.tobytes() + self.frames[::997].cpu().numpy().tobytes()
-        )
-        self.batches = len(self.starts) // self.batch_size  # in an epoch
-        print(f"{len(self.starts):,} samples in all, on the {self.frames.device.type}")
-        if not self.batches:
-            sys.exit("error: that is less than a batch; raise --max-frames or lower --batch-size")
-
-    def batch(self, step: int) -> Tensor:
-        """uint8 [3 or 1, B, STACK, 84, 84]. The order depends on the seed and the epoch alone."""
-        epoch, index = divmod(step, self.batches)
-        if epoch != self.epoch:
-            order = np.random.default_rng([self.seed, epoch]).permutation(self.starts)
-            self.epoch, self.order = epoch, torch.as_tensor(order, device=self.frames.device)
-        starts = self.order[index * self.batch_size :][: self.batch_size]
-        rows = starts[:, None] + self.offsets[:, None]
-        return self.frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
-
-# --- Augmentation (appendix E). The three frames act as R, G and B: [B, 3, H, H] in [0, 1] ---
-
-
-def uniform(x: Tensor, low: float, high: float, columns: int = 1) -> Tensor:
-    """Each sample's own random parameters: [B, columns, 1, 1]."""
-    return torch.empty(len(x), columns, 1, 1, device=x.device).uniform_(low, high)
-
-
-def grayscale(x: Tensor) -> Tensor:
-    return (0.2989 * x[:, :1]).add_(x[:, 1:2], alpha=0.587).add_(x[:, 2:], alpha=0.114)
-
-
-def blend(x: Tensor, operation: Tensor, factor: Tensor) -> Tensor:
-    """Brightness (0), contrast (1) or saturation (2): a mix with black, the mean grey or grey."""
-    gray = grayscale(x)
-    other = (gray * (operation == 2)).add_(gray.mean((2, 3), keepdim=True) * (operation == 1))
-    return torch.lerp(other, x, factor).clamp_(0, 1)
-
-
-def shift_hue(x: Tensor, turns: Tensor) -> Tensor:
-    r, g, b = x.split(1, 1)
-    value = r.maximum(g).maximum(b)
-    chroma = value - r.minimum(g).minimum(b)
-    hue = torch.where(value == g, b - r + 2 * chroma, r - g + 4 * chroma)
-    hue = torch.where(value == r, g - b, hue) / chroma.clamp(min=1e-12) + 6 * turns  # in sixths
-    # A channel is full within one sixth of its own hue and empty beyond two.
-    opposite = torch.arange(3, 8, 2, device=x.device)[:, None, None]
-    from_own = (hue - opposite).remainder_(6).sub_(3).abs_()
-    return torch.addcmul(value, chroma, from_own.sub_(1).clamp_(0, 1), value=-1)
-
-
-def draw_jitter(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The order of brightness, contrast, saturation and hue, and their changes: [B, 4, 1, 1]."""
-    changes = torch.cat([uniform(x, -most, most) for most in (0.4, 0.4, 0.2, 0.1)], 1)
-    return uniform(x, 0, 1, 4).argsort(1), changes * (uniform(x, 0, 1) < 0.8)
-
-
-def jitter(x: Tensor, order: Tensor, changes: Tensor) -> Tensor:
-    """Hue is costly, so it runs once, between the blends that come before and those after."""
-    hue_slot = (order == 3).long().argmax(1, keepdim=True)
-    operations, amounts = order.split(1, 1), changes.gather(1, order).split(1, 1)
-    for slot in 0, 1, 2:
-        x = blend(x, operations[slot], 1 + amounts[slot] * (slot < hue_slot))
-    x = shift_hue(x, changes[:, 3:])
-    for slot in 1, 2, 3:
-        x = blend(x, operations[slot], 1 + amounts[slot] * (slot > hue_slot))
-    return x
-
-
-def draw_boxes(x: Tensor, area: tuple[float, float]) -> tuple[Tensor, Tensor]:
-    """Corners and sides [B, 2, 1, 1]: the first of ten tries that fits, or else the whole image."""
-    side = x.shape[-1]
-    mean_side = side * uniform(x, *area, 10).sqrt()
-    stretch = uniform(x, math.log(3 / 4), math.log(4 / 3), 10).exp().sqrt()
-    tries = torch.cat([mean_side / stretch, mean_side * stretch], 2).round()  # [B, 10, 2, 1]
-    tries = F.pad(tries, (0, 0, 0, 0, 0, 1), value=side)
-    first = (tries <= side).all(2, keepdim=True).long().argmax(1, keepdim=True)
-    sides = tries.gather(1, first.expand(-1, 1, 2, 1)).transpose(1, 2)
-    return (uniform(x, 0, 1, 2) * (side - sides + 1)).floor().minimum(side - sides), sides
-
-
-def resized_crop(x: Tensor, corners: Tensor, sides: Tensor, size: int, cubic: bool) -> Tensor:
-    """Resampling is linear: rows @ x @ columns^T, with each sample's own matrices."""
-    source = torch.arange(x.shape[-1], device=x.device) + 0.5 - corners  # [B, 2, 1, H]
-    centres = (torch.arange(size, device=x.device)[:, None] + 0.5) * sides / size
-    t = (source - centres).abs() / (sides / size).clamp(min=1)  # [B, 2, size, H]; antialiased
-    weights = (1 - t).relu()
-    if cubic:  # Keys' kernel, with a = -0.5
-        weights = torch.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, (1 - t) * (2 - t).relu() ** 2 / 2)
-    weights = weights * ((source > 0) & (source < sides))
-    rows, columns = (weights / weights.sum(3, keepdim=True)).split(1, 1)
-    return (rows @ x @ columns.mT).clamp_(0, 1)
-
-
-def blur(x: Tensor, sigma: Tensor) -> Tensor:
-    taps = (-0.5 * (torch.arange(-3, 4, device=x.device) / sigma) ** 2).softmax(3)
-    taps = taps.expand(-1, 3, 1, 7).reshape(-1, 1, 1, 7)
-    y = F.pad(x, (3, 3, 3, 3), "reflect").flatten(0, 1)  # each channel of each sample is a group
-    return F.conv2d(F.conv2d(y, taps, groups=len(y)), taps.mT, groups=len(y)).view_as(x)
-
-
-def solarize(x: Tensor, level: Tensor) -> Tensor:
-    """Inverts the pixels that round to `level` (of 255) or more."""
-    return torch.where(x >= (level - 0.5) / 255, 1 - x, x)
-
-
-class View(NamedTuple):
-    """A recipe for augmenting; calling it applies it, with fresh parameters for each sample."""
-
-    area: tuple[float, float] | None = (0.08, 1.0)  # of the crop; None: no crop and no flip
-    size: int = 84
-    cubic: bool = False
-    blur: float = 0.0  # a probability
-    solarize: float = 0.0  # a probability
-    level: int = 128
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.area:
-            x = resized_crop(x, *draw_boxes(x, self.area), self.size, self.cubic)
-            x = torch.where(uniform(x, 0, 1) < 0.5, x.flip(3), x)
-        x = jitter(x, *draw_jitter(x))
-        x = torch.where(uniform(x, 0, 1) < 0.2, grayscale(x), x)
-        if self.blur:
-            x = torch.where(uniform(x, 0, 1) < self.blur, blur(x, uniform(x, 0.1, 2)), x)
-        if self.solarize:
-            x = solarize(x, torch.where(uniform(x, 0, 1) < self.solarize, self.level, 999))
-        return x
-
-
-# --- Encoders (Table 7), with the authors' parameter names ---
-
-
-def bf16(x: Tensor) -> torch.autocast:
-    """Mixed precision, if x is on a GPU that has it."""
-    enabled = x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8
-    return torch.autocast("cuda", torch.bfloat16, enabled, cache_enabled=False)
-
-
-class Block(nn.Module):
-    """A pre-norm transformer block: width 192, 3 heads."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(192, eps=1e-6), nn.LayerNorm(192, eps=1e-6)
-        self.attn = nn.ModuleDict({"qkv": nn.Linear(192, 3 * 192), "proj": nn.Linear(192, 192)})
-        self.mlp = nn.Sequential(
-            OrderedDict(fc1=nn.Linear(192, 768), gelu=nn.GELU(), fc2=nn.Linear(768, 192))
-        )
-        self.drop_path: nn.Module = nn.Identity()  # DINO's student puts stochastic depth here
-
-    def qkv(self, x: Tensor) -> Tensor:  # [B, T, 192] -> [3, B, heads, T, 64]
-        return self.attn["qkv"](self.norm1(x)).unflatten(2, (3, 3, 64)).permute(2, 0, 3, 1, 4)
-
-    def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
-        """[B, T, 192] -> the same, or only its first `keep` tokens."""
-        q, k, v = self.qkv(x)
-        attended = F.scaled_dot_product_attention(q[:, :, :keep], k, v).transpose(1, 2).flatten(2)
-        x = x[:, :keep] + self.drop_path(self.attn["proj"](attended))
-        return x + self.drop_path(self.mlp(self.norm2(x)))
-
-
-class ViT(nn.Module):
-    """ViT-tiny. As in the authors' code, its position table is sized for 224x224 images."""
-
-    def __init__(self, patch_size: int) -> None:
-        super().__init__()
-        self.grid = 224 // patch_size
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, 192))
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + self.grid**2, 192))
-        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, 192, patch_size, patch_size)})
-        self.blocks = nn.ModuleList(Block() for _ in range(12))
-        self.norm = nn.LayerNorm(192, eps=1e-6)
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear):
-                nn.init.normal_(layer.weight, std=0.02)
-                nn.init.zeros_(layer.bias)
-
-    def positions(self, side: int) -> Tensor:
-        """The table P resampled to side x side patches, as W P W^T: [1, 1 + side^2, 192]."""
-        eye = torch.eye(self.grid, device=self.pos_embed.device)[None, None]
-        scale = ((side + 0.1) / self.grid, 1.0)  # the 0.1 is the authors', and shifts the samples
-        w = F.interpolate(eye, scale_factor=scale, mode="bicubic")[0, 0]  # [side, grid]
-        table = w @ (w @ self.pos_embed[0, 1:].view(self.grid, -1)).view(side, self.grid, 192)
-        return torch.cat([self.pos_embed[:, :1], table.view(1, -1, 192)], 1)
-
-    def tokens(self, obs: Tensor) -> Tensor:
-        """What the last block reads: [B, 3, H, H] -> [B, T, 192], the class token first."""
-        patches = self.patch_embed["proj"](obs)
-        x = torch.cat([self.cls_token.expand(len(obs), 1, 192), patches.flatten(2).mT.float()], 1)
-        x = x + self.positions(patches.shape[-1])
-        for block in self.blocks[:-1]:
-            x = block(x)
-        return x
-
-    def forward(self, obs: Tensor) -> Tensor:
-        with bf16(obs):
-            return self.norm(self.blocks[-1](self.tokens(obs), keep=1)[:, 0])
-
-
-class InvertedResidual(nn.Module):
-    """Appendix C's block."""
-
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
-        super().__init__()
-        wide = 2 * inputs
-        self.downsample = nn.Conv2d(inputs, outputs, 3, stride, 1) if stride > 1 else nn.Identity()
-        self.conv = nn.Sequential(
-            *(nn.Conv2d(inputs, wide, 1), nn.BatchNorm2d(wide), nn.ReLU()),
-            *(nn.Conv2d(wide, wide, 3, stride, 1, groups=wide), nn.BatchNorm2d(wide), nn.ReLU()),
-            *(nn.Conv2d(wide, outputs, 1), last := nn.BatchNorm2d(outputs)),
-        )
-        nn.init.zeros_(last.weight)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
-                layer.weight.data *= 1 if layer is self.downsample else 12**-0.25
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.downsample(x) + self.conv(x)
-
-
-class ResNet(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = nn.Sequential()
-        for inputs, outputs in (3, 64), (64, 128), (128, 256), (256, 512):
-            shapes = (inputs, outputs, 2), (outputs, outputs, 1), (outputs, outputs, 1)
-            self.layers.append(nn.Sequential(*(InvertedResidual(*shape) for shape in shapes)))
-
-    def forward(self, obs: Tensor) -> Tensor:
-        with bf16(obs):
-            return self.layers(obs).flatten(1).float()
-
-
-FEATURES = {"vit": 192, "resnet": 512 * 6 * 6, "nature": 64 * 7 * 7, "der": 64 * 3 * 3}
-
-
-def make_encoder(name: str | None, patch_size: int | None) -> tuple[nn.Module, int]:
-    """An encoder from [B, 3, 84, 84] in [0, 1] to [B, F], and its F."""
-    if name == "vit":
-        return ViT(patch_size or 8), FEATURES[name]
-    if name == "resnet":
-        return ResNet(), FEATURES[name]
-    nature, der = [(3, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)], [(3, 32, 5, 5), (32, 64, 5, 5)]
-    encoder = nn.Sequential()
-    for inputs, outputs, kernel, stride in nature if name == "nature" else der:
-        encoder.extend([nn.Conv2d(inputs, outputs, kernel, stride), nn.ReLU()])
-    return encoder.append(nn.Flatten()), FEATURES[str(name)]
-
-
-def encoder_label(args: Args) -> str:
-    """Completes --encoder and --patch-size, and names them: vit, vit10, resnet, ..."""
-    args.encoder = args.encoder or "vit"
-    if args.encoder == "vit":
-        args.patch_size = args.patch_size or 8
-    if args.patch_size and (args.encoder != "vit" or args.patch_size > 84):
-        raise ValueError("--patch-size needs --encoder vit, and is at most 84")
-    return f"{args.encoder}{'' if args.patch_size in (None, 8) else args.patch_size}"
-
-
-CPU_VIEWS = 256  # the most that a CPU keeps the ViT's activations for
-
-
-def encode(encoder: nn.Module, views: Tensor) -> Tensor:
-    """All views in one pass. The paper's batch takes 28 GB in float32, so a CPU recomputes."""
-    if views.is_cpu and isinstance(encoder, ViT) and len(views) > CPU_VIEWS:
-        parts = views.split(CPU_VIEWS)
-        return torch.cat([checkpoint(encoder, part, use_reentrant=False) for part in parts])
-    return encoder(views)
-
-
-def activation_bytes(args: Args, device: torch.device) -> int:
-    """Roughly what the encoder keeps for the backward pass."""
-    views = args.batch_size * {"tov-vicreg": 4, "dino": 3.5}.get(args.ssl, 2)
-    values = 6e6 if args.encoder == "resnet" else 5e4
-    if args.patch_size:
-        values = 11 * 16 * 192 * (1 + (84 // args.patch_size) ** 2)
-        views = min(views, CPU_VIEWS) if device.type == "cpu" else views
-    return int(views * values * (4 if device.type == "cpu" else 2.3))
-
-
-# --- TOV-VICReg (Listing 1) ---
-
-
-def centre(z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Centres z [..., B, D] over the samples that mask [..., B] keeps, and zeroes the others.
-
-    Also returns their number, as [..., 1, 1]. Multiplying by the mask keeps the shapes fixed.
-    """
-    mask = mask[..., None]
-    n = mask.sum(-2, keepdim=True).clamp(min=1)
-    return (z - (z * mask).sum(-2, keepdim=True) / n) * mask, n
-
-
-def off_diagonal(matrix: Tensor) -> Tensor:
-    """The sum of the squares off the diagonal: [..., D, D] -> [...]."""
-    return matrix.square().sum((-2, -1)) - matrix.diagonal(0, -2, -1).square().sum(-1)
-
-
-def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """VICReg's invariance (a mean over D too), variance and covariance: [..., B, D] -> [...]."""
-    z, n = centre(torch.stack([z_a, z_b]), mask)
-    unbiased = z / (n - 1).clamp(min=1)
-    invariance = ((z_a - z_b).square().mean(-1) * mask).sum(-1) / n[..., 0, 0]
-    variance = (1 - ((z * unbiased).sum(-2) + 1e-4).sqrt()).relu().mean(-1)
-    covariance = off_diagonal(z.mT @ unbiased) / z.shape[-1]
-    return invariance, variance.mean(0), covariance.sum(0)  # over the two views
-
-
-def mlp(*widths: int, bias: bool) -> nn.Sequential:
-    """Linear layers with BatchNorm and ReLU between them. The last never has a bias."""
-    layers = nn.Sequential()
-    for inputs, outputs in itertools.pairwise(widths[:-1]):
-        layers.extend([nn.Linear(inputs, outputs, bias), nn.BatchNorm1d(outputs), nn.ReLU()])
-    return layers.append(nn.Linear(widths[-2], widths[-1], bias=False))
-
-
-def cosine(start: float, end: float, progress: Tensor) -> Tensor:
-    return end + (start - end) * (1 + torch.cos(math.pi * progress)) / 2
-
-
-class LARS(torch.optim.Optimizer):
-    """Momentum, with each matrix's step scaled to its norm (You et al., 2017)."""
-
-    def __init__(self, parameters: Any, weight_decay: float = 1e-6) -> None:
-        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        for w in group["params"]:
-            d = w.grad
-            if w.ndim > 1:
-                d = d.add(w, alpha=group["weight_decay"])
-                w_norm, d_norm = w.norm(), d.norm()
-                d = d * torch.where((w_norm > 0) & (d_norm > 0), 0.001 * w_norm / d_norm, 1.0)
-            if not self.state[w]:
-                self.state[w]["momentum"] = torch.zeros_like(w)
-            w.sub_(group["lr"] * self.state[w]["momentum"].mul_(0.9).add_(d))
-
-
-class TOVVICReg(nn.Module):
-    """Also plain VICReg, which leaves out the neighbours and the order classifier."""
-
-    def __init__(self, args: Args, encoder: nn.Module, features: int) -> None:
-        super().__init__()
-        self.args, self.backbone, self.temporal = args, encoder, args.ssl == "tov-vicreg"
-        self.projector = mlp(features, 1024, 1024, 1024, bias=True)  # the expander
-        if self.temporal:
-            self.temporal_order_predictor = nn.Sequential(nn.Linear(3 * features, 1))
-            self.permutations = nn.Buffer(
-                torch.tensor([*itertools.permutations(range(3))]), persistent=False
-            )
-
-    def augment(self, stacks: Tensor) -> list[Tensor]:
-        """Listing 2, less its blur, which is too narrow to change a pixel."""
-        views = [View()(stacks[0]), View(solarize=0.2, level=120)(stacks[0])]
-        return views + [View(area=None)(neighbour) for neighbour in stacks[1:]]
-
-    def order_loss(self, u: Tensor, p: Tensor) -> dict[str, Tensor]:
-        """Is u [B, 3, F] shuffled? Each sample takes its permutation p, of which 0 is in order."""
-        shuffled = u.gather(1, self.permutations[p][..., None].expand_as(u))
-        logits, labels = self.temporal_order_predictor(shuffled.flatten(1))[:, 0], p > 0
-        classes = torch.stack([labels, ~labels])
-        recalls = (classes & ((logits > 0) == labels)).sum(1) / classes.sum(1).clamp(min=1)
-        return {
-            "temporal": F.binary_cross_entropy_with_logits(logits, labels.float()),
-            "balanced_accuracy": recalls.sum() / classes.any(1).sum(),
-        }
-
-    def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """The losses, and the first view's representations and embeddings."""
-        args = self.args
-        y_a, y_b, *neighbours = encode(self.backbone, torch.cat(views)).chunk(len(views))
-        z_a, z_b = self.projector(y_a), self.projector(y_b)  # each with its own batch statistics
-        invariance, variance, covariance = vicreg_terms(z_a, z_b, z_a.new_ones(len(z_a)))
-        losses = {"invariance": invariance, "variance": variance, "covariance": covariance}
-        w = args.weights  # 25, 25 and 10 in Table 6
-        total = w[0] * invariance + w[1] * variance + w[2] * covariance
-        if self.temporal:
-            p = torch.randint(6, (len(y_a),), device=y_a.device)
-            losses |= self.order_loss(torch.stack([y_a, *neighbours], 1), p)
-            total = total + args.temporal_weight * losses["temporal"]
-        return losses | {"total": total}, y_a, z_a
-
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        return LARS(self.parameters())
-
-    def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
-        floor = 0.0 if self.temporal else 0.001 * self.args.peak_rate
-        optimizer.param_groups[0]["lr"] = scheduled_rate(self.args, epoch, floor)
-        optimizer.step()
-
-
-def scheduled_rate(args: Args, epoch: Tensor, floor: float = 0.0) -> Tensor:
-    """A linear warm-up over the first fifth of the run, then half a cosine."""
-    fifths, peak = 5 * epoch / args.epochs, args.peak_rate
-    return torch.where(fifths < 1, peak * fifths, cosine(peak, floor, (fifths - 1) / 4))
-
-
-# --- MoCo v3 (Table 4; Chen et al., 2021) ---
-
-
-def moco_loss(q: Tensor, k: Tensor, temperature: float = 1.0) -> Tensor:
-    """InfoNCE from each view's queries to the other view's keys: [2, B, D] each."""
-    logits = F.normalize(q, dim=2) @ F.normalize(k.flip(0), dim=2).mT / temperature
-    return -2 * temperature * logits.log_softmax(2).diagonal(0, 1, 2).mean(1).sum()
-
-
-class MoCo(nn.Module):
-    def __init__(self, args: Args, encoder: nn.Module, features: int) -> None:
-        super().__init__()
-        self.args, self.backbone = args, encoder
-        self.projector = mlp(features, 4096, 4096, 256, bias=False)
-        self.predictor = mlp(256, 4096, 256, bias=False)
-        for head in self.projector, self.predictor:
-            head.append(nn.BatchNorm1d(256, affine=False))
-        self.key_backbone = copy.deepcopy(encoder).requires_grad_(False)
-        self.key_projector = copy.deepcopy(self.projector).requires_grad_(False)
-
-    def augment(self, stacks: Tensor) -> list[Tensor]:
-        return [View(blur=1.0)(stacks[0]), View(blur=0.1, solarize=0.2)(stacks[0])]
-
-    def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        x = torch.cat(views)
-        y, key_y = encode(self.backbone, x).chunk(2), encode(self.key_backbone, x).chunk(2)
-        q = torch.stack([self.predictor(self.projector(view)) for view in y])
-        k = torch.stack([self.key_projector(view) for view in key_y])
-        return {"total": moco_loss(q, k)}, y[0], q[0]
-
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        return LARS(p for p in self.parameters() if p.requires_grad)
-
-    def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
-        optimizer.param_groups[0]["lr"] = scheduled_rate(self.args, epoch)
-        optimizer.step()
-        move_toward(self.key_backbone, self.backbone, 1 - 0.99)
-        move_toward(self.key_projector, self.projector, 1 - 0.99)
-
-
-# --- DINO (Table 3; Caron et al., 2021) ---
-
-
-def dino_loss(student: Tensor, teacher: Tensor, center: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss over pairs of different crops, and the next centre. Logits are [crops, B, D]."""
-    targets, log_p = ((teacher - center) / 0.04).softmax(2), (student / 0.1).log_softmax(2)
-    pairs = -targets.flatten(1) @ log_p.flatten(1).T / student.shape[1]  # [teacher's, student's]
-    loss = (pairs.sum() - pairs.diagonal().sum()) / (pairs.numel() - len(teacher))
-    return loss, 0.9 * center + 0.1 * teacher.mean((0, 1))
-
-
-class DropPath(nn.Dropout):
-    """Stochastic depth: drops a branch [B, T, F] for whole samples."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * super().forward(x.new_ones(len(x), 1, 1, dtype=torch.float32))
-
-
-class DINOHead(nn.Module):
-    def __init__(self, inputs: int, hidden: int = 2048, narrow: int = 256, out: int = 1024) -> None:
-        super().__init__()
-        layers = [nn.Linear(*w) for w in itertools.pairwise([inputs, hidden, hidden, narrow])]
-        for layer in layers:
-            nn.init.normal_(layer.weight, std=0.02)
-            nn.init.zeros_(layer.bias)
-        self.mlp = nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2])
-        self.last_layer = nn.ParameterDict(
-            {"weight_g": torch.ones(out, 1), "weight_v": nn.Linear(narrow, out).weight}
-        )
-
-    def forward(self, y: Tensor) -> Tensor:
-        weight = self.last_layer["weight_g"] * F.normalize(self.last_layer["weight_v"])
-        return F.linear(F.normalize(self.mlp(y)), weight)
-
-
-class DINO(nn.Module):
-    def __init__(self, args: Args, encoder: Any, features: int) -> None:
-        super().__init__()
-        self.args, self.student, self.head = args, encoder, DINOHead(features)
-        self.backbone = copy.deepcopy(encoder).requires_grad_(False)  # the teacher is what we keep
-        self.teacher_head = copy.deepcopy(self.head).requires_grad_(False)
-        self.center = nn.Buffer(torch.zeros(1, 1024))
-        for depth, block in enumerate(encoder.blocks):
-            block.drop_path = DropPath(0.1 * depth / 11)
-
-    def augment(self, stacks: Tensor) -> list[Tensor]:
-        x, wide = stacks[0], partial(View, (0.4, 1.0), cubic=True)
-        local = View((0.05, 0.5), size=36, cubic=True, blur=0.5)(x.repeat(8, 1, 1, 1))
-        return [wide(blur=1.0)(x), wide(blur=0.1, solarize=0.2)(x), local]
-
-    def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        wide, crops = torch.cat(views[:2]), (-1, len(views[0]))
-        student_y = torch.cat([encode(self.student, wide), encode(self.student, views[2])])
-        y = encode(self.backbone, wide)
-        teacher = self.teacher_head(y).unflatten(0, crops)
-        loss, center = dino_loss(self.head(student_y).unflatten(0, crops), teacher, self.center)
-        self.center.copy_(center)
-        return {"total": loss}, y.chunk(2)[0], teacher[0]
-
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        body = [*self.student.parameters(), *self.head.mlp.parameters()]
-        return adam([{"params": body}, {"params": self.head.last_layer.parameters()}], 0.0)
-
-    @torch.no_grad()
-    def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
-        rate, progress = scheduled_rate(self.args, epoch, 1e-6), epoch / self.args.epochs
-        body, last = optimizer.param_groups
-        thawed = (epoch >= 1).float()  # the last layer, and its Adam state, wait for one epoch
-        for group, on in (body, 1.0), (last, thawed):
-            group["lr"] = rate * on
-            decay = 1 - group["lr"] * cosine(0.04, 0.4, progress)  # AdamW's, on a device schedule
-            for w in group["params"]:
-                w.grad.mul_(on * (3 / (w.grad.norm() + 1e-6)).clamp(max=1))
-                if w.ndim > 1:
-                    w.mul_(decay)
-        optimizer.step()
-        for w in last["params"]:
-            optimizer.state[w]["step"].mul_(thawed)
-        move_toward(self.backbone, self.student, 1 - cosine(0.996, 1.0, progress))
-        move_toward(self.teacher_head, self.head, 1 - cosine(0.996, 1.0, progress))
-
-
-# --- Agent ---
+    last = first + span - 1
+    return first[(ends_before[first] == ends_before[last]) & ~blank[last]]
+
+
+def game_name(text: str) -> str:
+    """KungFuMaster, from kung_fu_master, ALE/KungFuMaster-v5, KungFuMasterNoFrameskip-v4, ..."""
+    names = [id.removeprefix("ALE/").removesuffix("-v5") for id in gym.registry if "ALE/" in id]
+    games = {name.lower(): name for name in names}
+    key = re.sub(r"^ale/|noframeskip|deterministic|-v\d$|[\W_]", "", text.strip().lower())
+    if key not in games:
+        nearest = difflib.get_close_matches(key, games, n=1, cutoff=0)[0]
+        raise ValueError(f"unknown game {text!r}; the nearest is {games[nearest]}")
+    return games[key]
+
+
+def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
+    """A whole game in grey 84x84 frames, with the minimal action set and unclipped rewards."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    env = gym.make(
+        f"ALE/{game_name(env_id)}-v5",
+        frameskip=1,
+        repeat_action_probability=sticky,
+        max_num_frames_per_episode=MAX_FRAMES,
+        obs_type="grayscale",
+        render_mode="rgb_array",
+    )
+    has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+    noop_max = NOOP_MAX if has_noop else 0
+    return gym.wrappers.AtariPreprocessing(env, noop_max=noop_max, frame_skip=FRAME_SKIP)
+
+
+# --- Diagnostics ---
+
+
+def diagnostics(losses: dict[str, Tensor], y: Tensor, z: Tensor, rank: bool) -> dict[str, float]:
+    """The losses, and signs of collapse in the representations y and the embeddings z."""
+    metrics = {}
+    for name, value in losses.items():
+        group = "diagnostics" if "accuracy" in name else "losses"
+        metrics[f"{group}/{name}"] = value
+    for name, x in {"representation": y, "embedding": z}.items():
+        metrics[f"diagnostics/{name}_std"] = x.std(dim=0).mean()
+        if rank and x.isfinite().all():
+            metrics[f"diagnostics/{name}_srank"] = srank(x - x.mean(dim=0))
+    return {tag: float(value) for tag, value in metrics.items()}
 
 
 def srank(features: Tensor) -> Tensor:
     """The fewest singular values of [N, D] that hold 99% of their sum (Kumar et al., 2021)."""
-    total = torch.linalg.svdvals(features).cumsum(0)
+    total = torch.linalg.svdvals(features).cumsum(dim=0)
     return (total < 0.99 * total[-1]).sum() + 1
 
 
-class Agent(nn.Module):
-    def __init__(self, args: Args, device: torch.device) -> None:
-        super().__init__()
-        methods: dict[str, type[TOVVICReg | MoCo | DINO]] = {"moco": MoCo, "dino": DINO}
-        method = methods.get(args.ssl, TOVVICReg)
-        self.method = method(args, *make_encoder(args.encoder, args.patch_size)).to(device)
-        self.optimizers = [self.method.make_optimizer()]
-        forward = self.method.forward
-        self.loss_fn = torch.compile(forward, dynamic=False) if args.compile else forward
+def balanced_accuracy(predictions: Tensor, labels: Tensor) -> Tensor:
+    """The mean recall of the classes present. Five orders of six are shuffled; chance is 0.5."""
+    classes = torch.stack([labels, ~labels])  # [2, B]
+    correct = classes & (predictions == labels)
+    recalls = correct.sum(dim=1) / classes.sum(dim=1).clamp(min=1)
+    return recalls.sum() / classes.any(dim=1).sum()
 
-    def update(self, stacks: Tensor, epoch: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        losses, y, z = self.loss_fn(self.method.augment(stacks / 255))
-        self.optimizers[0].zero_grad()
-        losses["total"].backward()
-        self.method.step(self.optimizers[0], epoch)
-        return {name: loss.detach() for name, loss in losses.items()}, y.detach(), z.detach()
 
-    @torch.no_grad()
-    def pictures(self, stacks: Tensor) -> dict[str, Tensor]:
-        """Eight samples, above a row for each view, and above a row for each attention head."""
-        x, encoder = stacks[:, :8] / 255, self.method.backbone
-        views = [F.interpolate(view[: x.shape[1]], 84) for view in self.method.augment(x)]
-        pictures = {"views": torch.cat([x[0], *views])}
-        if isinstance(encoder, ViT):
-            maps = attention_maps(encoder, x[0]).transpose(0, 1).reshape(-1, 1, 84, 84)
-            pictures["attention"] = torch.cat([x[0], maps.expand(-1, 3, 84, 84)])
-        return pictures
+@torch.no_grad()
+def views_and_attention(method: Any, stacks: Tensor) -> dict[str, Tensor]:
+    """Eight samples, above a row for each view, and above a row for each attention head."""
+    stacks = stacks[:, :8] / 255
+    samples = stacks[0]
+    views = [F.interpolate(view[: len(samples)], size=84) for view in method.augment(stacks)]
+    pictures = {"views": torch.cat([samples, *views])}
+    if isinstance(method.backbone, ViT):
+        maps = attention_maps(method.backbone, samples).transpose(0, 1).reshape(-1, 1, 84, 84)
+        pictures["attention"] = torch.cat([samples, maps.expand(-1, 3, 84, 84)])
+    return pictures
 
 
 def attention_maps(vit: Any, obs: Tensor) -> Tensor:
     """Where the class token looks in the last block: [B, heads, 84, 84], scaled to [0, 1]."""
     q, k, _ = vit.blocks[-1].qkv(vit.tokens(obs))
-    attention = (q[:, :, :1] @ k.mT / 8).softmax(3)[:, :, 0, 1:]
+    scores = q[:, :, :1] @ k.mT / math.sqrt(q.shape[-1])
+    attention = scores.softmax(dim=3)[:, :, 0, 1:]  # [B, heads, patches]
     patch = vit.patch_embed["proj"].stride[0]
-    maps = (attention / attention.amax(2, keepdim=True)).unflatten(2, (84 // patch, -1))
-    return F.pad(F.interpolate(maps, scale_factor=patch), (0, 84 % patch) * 2)
+    maps = (attention / attention.amax(dim=2, keepdim=True)).unflatten(2, (84 // patch, -1))
+    unseen = 84 % patch  # the last rows and columns fill no patch
+    return F.pad(F.interpolate(maps, scale_factor=patch), (0, unseen, 0, unseen))
 
 
-def diagnostics(losses: dict[str, Tensor], y: Tensor, z: Tensor, rank: bool) -> dict[str, float]:
-    metrics = {}
-    for name, value in losses.items():
-        metrics[f"diagnostics/{name}" if "accuracy" in name else f"losses/{name}"] = value
-    for name, x in {"representation": y, "embedding": z}.items():
-        metrics[f"diagnostics/{name}_std"] = x.std(0).mean()
-        if rank and x.isfinite().all():
-            metrics[f"diagnostics/{name}_srank"] = srank(x - x.mean(0))
-    return {tag: float(value) for tag, value in metrics.items()}
+def log_pictures(run: "Run", pictures: dict[str, Tensor]) -> None:
+    with writing(run.folder):
+        for tag, images in pictures.items():
+            run.writer.add_images(f"images/{tag}", images.clamp(0, 1), run.step)
 
 
-# --- Plumbing, the same in every script ---
+# --- Checking the flags ---
 
-SCRIPT = Path(__file__).stem
-FORMAT = 1  # of every file written
-# Flags that do not change what is learnt, and so may differ when a run is resumed.
-FREE_FLAGS = (
-    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
-    r"|capture_video|dormant_threshold|save_replay|collect_steps"
-)
+
+def check_args(args: Args) -> None:
+    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    require_positive(args, "epochs", "batch_size", "learning_rate", "neighbour_distance")
+    require_positive(args, "patch_size", "max_frames", "checkpoint_every")
+    require_positive(args, "invariance_weight", "variance_weight", or_zero=True)
+    require_positive(args, "covariance_weight", "temporal_weight", "seed", or_zero=True)
+
+    args.run_dir = as_path(args.run_dir)
+    args.data = as_path(args.data)
+    label = encoder_label(args)
+    if not args.exp_name:
+        args.exp_name = f"pretrain-{label}-{args.ssl}"
+    games = {game_name(game) for text in args.games for game in text.split(",") if game}
+    if not games:
+        games = set(list_data(args.data) if args.data else PAPER_GAMES)
+    args.games = tuple(sorted(games))
+    args.checkpoints = tuple(sorted(set(args.checkpoints)))
+
+    if not args.games:
+        raise ValueError(
+            f"{args.data} holds no <Game>/observation_<N>.gz, nor original DQN Replay files;"
+            " rainbow_vit_atari.py --save-replay makes data"
+        )
+    if args.checkpoints and not args.data:
+        raise ValueError("--checkpoints needs --data")
+    if args.ssl == "dino" and (args.patch_size is None or args.patch_size > DINO_LOCAL_SIZE):
+        raise ValueError("DINO's 36x36 crops need --encoder vit, with patches of at most 36")
+    if args.recompute and args.encoder != "vit":
+        raise ValueError("--recompute needs --encoder vit")
+    if args.batch_size < 2:
+        raise ValueError("--batch-size must be at least 2, for batch statistics")
+
+
+def parse_flags() -> Args:
+    """Reads the command line. A command, unlike a caller of main, wants no tracebacks."""
+
+    def thread_failed(failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, OSError):  # TensorBoard passes those on to Run
+            threading.__excepthook__(failure)
+
+    threading.excepthook = thread_failed
+    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))
+    return tyro.cli(Args)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
-    """Numbers must be finite and positive, apart from the flags that the two patterns match."""
-    for name, value in asdict(args).items():
-        if isinstance(value, Path):
-            setattr(args, name, Path(os.path.expanduser(value)))
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            zero = re.fullmatch(may_be_zero, name)
-            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
-            if not (0 < value <= most or (zero and value == 0)):
-                raise ValueError(f"{flag(name)} must be in {'[' if zero else '('}0, {most}]")
+def as_path(value: Any) -> Any:
+    """Saved flags hold their paths as text. None stays None."""
+    return None if value is None else Path(os.path.expanduser(value))
+
+
+def require_positive(args: Args, *names: str, or_zero: bool = False, most: int = 2**31 - 1) -> None:
+    """Refuses a flag outside (0, most], or [0, most]. One that is None passes."""
+    for name in names:
+        value = getattr(args, name)
+        if value is None or 0 < value <= most or (or_zero and value == 0):
+            continue
+        bracket = "[" if or_zero else "("
+        raise ValueError(f"{flag(name)} must be in {bracket}0, {most}]")
+
+
+# --- Plumbing, the same in every script: the device and CUDA graphs ---
+
+
+def gpu_problem() -> str:
+    """Why the GPU cannot be used, and the cure. Empty if it can, or if there is none."""
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        return "This PyTorch was built without CUDA. Install one of its CUDA builds."
+    try:
+        if torch.cuda.device_count() > 0:  # it counts even a card whose driver is too old
+            torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        return (
+            f"{str(error).splitlines()[0]}\nAn old driver, or 'no kernel image', needs a PyTorch"
+            " built for it. The CUDA 12.6 build serves drivers from 525 on, and a V100 or P100."
+        )
+    return ""
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch and picks the device."""
+    """Seeds torch, and picks and tunes the device."""
     torch.manual_seed(args.seed)
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.set_float32_matmul_precision("high")  # TF32
-    return torch.device("cuda")
+    if args.cuda and (problem := gpu_problem()):
+        if torch.cuda.is_available():
+            sys.exit(f"error: the GPU cannot be used; mend it, or pass --no-cuda.\n{problem}")
+        rule = "!" * 80
+        warning = "WARNING: the GPU cannot be used, so this runs on the CPU, many times slower."
+        print(rule, warning, problem, rule, sep="\n", file=sys.stderr)
+
+    if args.cuda and torch.cuda.is_available():
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.backends.cudnn.benchmark = not args.torch_deterministic
+        torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        return torch.device("cuda")
+
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    return torch.device("cpu")
 
 
 def memory_of(device: torch.device) -> float:
     """The bytes that data may take on a device, leaving some for the work."""
     if device.type == "cuda":
-        return 0.9 * torch.cuda.mem_get_info()[0]
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return 0.9 * (torch.cuda.mem_get_info()[0] + cached)
     return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def require_memory(size: int, device: torch.device, flags: str) -> None:
-    if size > (room := memory_of(device)):
+    """Announces what fits too, since a cluster's own limit kills without a word."""
+    room = memory_of(device)
+    if size > room:
         sys.exit(
             f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
             f" {room / 1e9:.1f}; lower {flags}"
         )
-
-
-def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
-    """Adam as one kernel that a CUDA graph can capture."""
-    return torch.optim.Adam(parameters, lr, fused=True, capturable=True, **options)
-
-
-@torch.no_grad()
-def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
-    """target += tau * (online - target), where tau is a number or a tensor."""
-    for old, new in zip(target.parameters(), online.parameters(), strict=True):
-        old.lerp_(new, tau)
+    print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
 class Graphed:
@@ -960,16 +1472,15 @@ class Graphed:
     """
 
     def __init__(self, function: Callable, device: torch.device, enabled: bool) -> None:
-        self.function, self.device, self.calls = function, device, 0
+        self.function = function
+        self.device = device
         self.stream = torch.cuda.Stream() if enabled and device.type == "cuda" else None
         self.inputs: list[Tensor] = []
+        self.calls = 0
 
     def __call__(self, *values: Any) -> Any:
+        self.copy_in([torch.as_tensor(value) for value in values])
         self.calls += 1
-        tensors = [torch.as_tensor(value) for value in values]
-        self.inputs = self.inputs or [torch.empty_like(x, device=self.device) for x in tensors]
-        for fixed, x in zip(self.inputs, tensors, strict=True):
-            fixed.copy_(x.pin_memory() if fixed.is_cuda and x.is_cpu else x, non_blocking=True)
         if self.stream is None:
             return self.function(*self.inputs)
         if self.calls <= 3:  # real calls, in which libraries and optimisers allocate their state
@@ -979,6 +1490,7 @@ class Graphed:
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
         if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+            gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
                 with torch.cuda.graph(self.graph, stream=self.stream):
@@ -988,89 +1500,251 @@ class Graphed:
         self.graph.replay()
         return self.outputs
 
+    def copy_in(self, tensors: list[Tensor]) -> None:
+        """A graph reads fixed tensors. A value that they cannot hold (0.5 after 0) starts anew."""
+        fits = len(tensors) == len(self.inputs) and all(
+            x.shape == fixed.shape and torch.promote_types(x.dtype, fixed.dtype) == fixed.dtype
+            for fixed, x in zip(self.inputs, tensors, strict=True)
+        )
+        if not fits:
+            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
+            self.calls = 0
+        for fixed, x in zip(self.inputs, tensors, strict=True):
+            if fixed.is_cuda and x.is_cpu:
+                x = x.pin_memory()  # so that the copy does not wait for the GPU
+            fixed.copy_(x, non_blocking=True)
+
+
+# --- Plumbing, the same in every script: files and the run folder ---
+
+SCRIPT = Path(__file__).stem
+FORMAT = 1  # of every file written
+# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+FREE_FLAGS = (
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
+    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+"
+)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"error: cannot write {path}; is the disk full? ({error})")
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
     if not path.is_file():
         sys.exit(f"error: {path} is not a file")
+    if not os.access(path, os.R_OK):
+        sys.exit(f"error: you have no permission to read {path}")
     try:
         saved = dict(torch.load(path, "cpu", weights_only=True))
     except Exception:  # torch.load has no error type of its own
-        sys.exit(f"error: {path} is damaged or not a file of weights; replace it")
-    if saved.get("format", FORMAT) not in range(1, FORMAT + 1):
+        with path.open("rb") as file:  # torch.save writes a zip archive
+            cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
+        if cut_short:
+            sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
+        sys.exit(
+            f"error: {path} is not a dictionary of tensors, as torch.save makes of a state_dict"
+        )
+    if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
 
 
+def sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def make_folder(folder: Path, what: str, option: str) -> None:
+    try:
+        for path in folder, *folder.parents:
+            if path.is_symlink() and not path.exists():
+                sys.exit(f"error: {path} links to the missing {path.readlink()}; make that folder")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"error: cannot write {what} ({error}); change {option}")
+
+
 def new_folder(name: str) -> Path:
     """runs/{name}__{time}, waiting for a second that no other run has taken."""
+    make_folder(Path("runs"), "the run folder", "--run-dir")
+    name = name.replace("/", "-").replace("\\", "-")
     while True:
-        folder = Path("runs", re.sub(r"[/\\]", "-", f"{name}__{int(time.time())}"))
+        folder = Path("runs", f"{name}__{int(time.time())}")
         with suppress(FileExistsError):
-            folder.mkdir(parents=True)
+            folder.mkdir()
             return folder
         time.sleep(0.2)
+
+
+def flags_of(args: Args) -> dict[str, Any]:
+    """The flags as they are saved: paths become text, and tuples lists."""
+    return json.loads(json.dumps(asdict(args), default=str))
+
+
+def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{flag(name)} was {value}"
+        for name, value in before.items()
+        if value != now.get(name) and not re.fullmatch(FREE_FLAGS, name)
+    ]
+
+
+def markdown_table(flags: dict[str, Any]) -> str:
+    escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
+    rows = [f"|{name}|{str(value).translate(escapes)}|" for name, value in flags.items()]
+    return "\n".join(["|flag|value|", "|-|-|", *rows])
+
+
+def start_tracking(args: Args, run_id: str) -> Any:
+    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
+    try:
+        import wandb
+    except ModuleNotFoundError:
+        sys.exit("error: --track needs Weights & Biases; pip install wandb")
+    try:
+        return wandb.init(
+            project=args.wandb_project_name,
+            entity=args.wandb_entity,
+            name=f"{args.exp_name}__{args.seed}",
+            config=flags_of(args),
+            id=run_id,
+            resume="allow",
+            allow_val_change=True,
+            sync_tensorboard=True,
+        )
+    except wandb.Error as error:
+        sys.exit(f"error: --track cannot start ({error}); WANDB_MODE=offline needs no server")
 
 
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
     def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
-        self.args, self.name = args, name
-        self.flags = json.loads(json.dumps(asdict(args), default=str))
-        try:
-            self.folder = args.run_dir or new_folder(f"{name}__{args.exp_name}__{args.seed}")
-            self.checkpoint, self.weights = self.folder / "checkpoint.pt", self.folder / weights
-            self.finished = self.weights.exists()
-            self.saved = self.read(self.weights if self.finished else self.checkpoint)
-            self.step: int = self.saved.get("step", 0)
-            self.writer = SummaryWriter(
-                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
-            )
-        except OSError as error:
-            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
-        self.began = time.time() - self.saved.get("seconds", 0)
-        cells = {key: re.sub(r"([\\|*_`<\[])", r"\\\1", str(v)) for key, v in self.flags.items()}
-        rows = "".join(f"\n|{key}|{cell}|" for key, cell in cells.items())
-        self.writer.add_text("hyperparameters", "|flag|value|\n|-|-|" + rows, self.step)
+        self.args = args
+        self.name = name
+        self.flags = flags_of(args)
         self.gpu = device.type == "cuda"
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
-        self.training, self.signal = False, 0
+        self.training = False
+        self.signal = 0  # the number of the one that asked for a stop
+        self.resources = ExitStack()  # closed when the run stops, fails or finishes
+        try:
+            self.open_folder(weights)
+            self.open_curves()
+        except BaseException:
+            self.resources.close()
+            raise
         self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
 
+    def open_folder(self, weights: str) -> None:
+        """Takes the folder for this process, and reads what earlier starts left there."""
+        args = self.args
+        try:
+            self.folder = args.run_dir or new_folder(f"{self.name}__{args.exp_name}__{args.seed}")
+            make_folder(self.folder, "the run folder", "--run-dir")
+            lock_file = self.folder.resolve() / ".lock"  # the system unlocks it if we are killed
+            lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
+            lock.acquire()
+        except filelock.Timeout:
+            sys.exit(
+                f"error: another process is running in {self.folder}; wait or change --run-dir"
+            )
+        except OSError as error:
+            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
+        self.resources.callback(lock.release, force=True)
+        self.resources.callback(lock_file.unlink, missing_ok=True)
+
+        self.checkpoint = self.folder / "checkpoint.pt"
+        self.weights = self.folder / weights
+        self.finished = self.weights.exists()
+        self.saved = self.read(self.weights if self.finished else self.checkpoint)
+        self.hashes = self.check_hashes()
+        self.evaluations = self.read_evaluations()
+        self.step: int = self.saved.get("step", 0)
+        self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
+        self.began = time.time() - self.saved.get("seconds", 0)
+        self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+
+    def open_curves(self) -> None:
+        if self.args.track:
+            self.resources.callback(start_tracking(self.args, self.id).finish)
+        with writing(self.folder):  # purge_step hides what was logged after the checkpoint
+            self.writer = SummaryWriter(
+                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
+            )
+            self.writer.add_text("hyperparameters", markdown_table(self.flags), self.step)
+
     def read(self, path: Path) -> dict[str, Any]:
         """What an earlier start of this same run saved, if anything."""
-        if not path.exists() and not (self.folder / "results.json").exists():
+        foreign = f"error: {self.folder} is not a run of {SCRIPT}.py"
+        if not path.exists():
+            if (self.folder / "results.json").exists():
+                sys.exit(f"{foreign}, or its {self.weights.name} is missing; change --run-dir")
             return {}
-        saved = load(path) if path.exists() else {}
+        saved = load(path)
         if saved.get("script") != SCRIPT:
-            sys.exit(f"error: {self.folder} is not a run of {SCRIPT}.py; change --run-dir")
-        changed = [
-            f"{flag(name)} was {value}"
-            for name, value in saved["args"].items()
-            if value != self.flags.get(name) and not re.fullmatch(FREE_FLAGS, name)
-        ]
+            sys.exit(f"{foreign}; change --run-dir")
+
+        changed = changed_flags(saved["args"], self.flags)
+        if not changed and self.flags.keys() - saved["args"].keys():
+            # The script has gained flags since. For the saved run, they had their defaults.
+            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            changed = changed_flags(flags_of(Args(**kept)), self.flags)
         if changed:
             sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
         return saved
 
-    def restore(self, agent: "Agent") -> None:
+    def check_hashes(self) -> dict[str, Any]:
+        """The hashes of each version of the script that has run here, and of --pretrained."""
+        script = sha256(Path(__file__))
+        path = getattr(self.args, "pretrained", None)
+        pretrained = sha256(path) if path else None
+        if not self.saved:
+            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+
+        first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
+        if first_pretrained not in (None, pretrained):
+            sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
+        scripts = self.saved.get("script_sha256", [None])
+        if script != scripts[-1]:
+            print(
+                f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
+            )
+            scripts = [*scripts, script]
+        return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
+
+    def read_evaluations(self) -> list[dict[str, Any]]:
+        """All that results.json holds now, oldest first."""
+        path = self.folder / "results.json"
+        try:
+            latest = dict(json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            return []
+        except (OSError, TypeError, ValueError) as error:
+            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
+        return [*latest.pop("earlier_evaluations", []), latest]
+
+    def restore(self, agent: Agent) -> None:
         """Goes on from the checkpoint. Call it last: it sets the random generators."""
         agent.load_state_dict(self.saved["agent"])
         for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
@@ -1080,65 +1754,120 @@ class Run:
             torch.cuda.set_rng_state(self.saved["cuda_rng"])
 
     def save(self, path: Path, **contents: Any) -> None:
-        header = {"format": FORMAT, "script": SCRIPT, "args": self.flags, "step": self.step}
-        header |= {"device": self.device_name, "seconds": time.time() - self.began}
+        header = {
+            "format": FORMAT,
+            "script": SCRIPT,
+            "args": self.flags,
+            "step": self.step,
+            "device": self.device_name,
+            "seconds": time.time() - self.began,
+            "run_id": self.id,
+        }
         with atomic(path) as file:
-            torch.save(header | contents, file)
+            torch.save(header | self.hashes | contents, file)
 
-    def steps(self, total: int, agent: "Agent", **state: Callable) -> Iterator[int]:
-        """The steps still to take. Between some, it saves the agent and what `state` returns."""
-        self.training, self.logged = True, (self.step, time.time())
-        bar = partial(tqdm, mininterval=1, miniters=1, smoothing=0.9, disable=self.finished)
-        for step in bar(range(self.step, total), "training", total, initial=self.step):
+    def save_checkpoint(self, agent: Agent, state: dict[str, Any]) -> None:
+        for tensors in agent.state_dict(), state.get("replay", {}):
+            self.check(
+                {name: float(x.sum()) for name, x in tensors.items() if x.is_floating_point()}
+            )
+        with writing(self.folder):
+            self.writer.flush()
+        self.save(
+            self.checkpoint,
+            agent=agent.state_dict(),
+            optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
+            rng=torch.get_rng_state(),
+            cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
+            owes_evaluation=self.owes_evaluation,
+            **state,
+        )
+
+    def steps(self, total: int, agent: Agent, **state: Callable) -> Iterator[int]:
+        """Yields the number of steps taken so far, which is 1 less than self.step, until `total`.
+
+        Between some steps it saves the agent, and whatever the functions in `state` return.
+        """
+        self.total = total
+        self.training = True
+        self.logged = (self.step, time.time())
+        pace: dict[str, Any] = {"mininterval": 1, "miniters": 1, "smoothing": 0.9}
+        remaining = range(self.step, total)
+        self.bar = tqdm(
+            remaining, "training", total, initial=self.step, disable=self.finished, **pace
+        )
+        for step in self.bar:
             self.step = step + 1
             yield step
             stopping = self.signal  # read once: a signal may come at any moment
-            if stopping or self.step % self.args.checkpoint_every == 0 or self.step == total:
-                self.check({"a weight": float(nn.utils.get_total_norm(agent.parameters()))})
-                self.writer.flush()
-                self.save(
-                    self.checkpoint,
-                    agent=agent.state_dict(),
-                    optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
-                    rng=torch.get_rng_state(),
-                    cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
-                    **{name: get() for name, get in state.items()},
-                )
+            if stopping or self.every(self.args.checkpoint_every):
+                self.save_checkpoint(agent, {name: get() for name, get in state.items()})
             if stopping:
+                self.close()
                 break
         self.training = False
         if self.signal:
             self.stop(self.signal)
 
+    def every(self, steps: int) -> bool:
+        """True once in so many steps, and at the last."""
+        return self.step % steps == 0 or self.step == self.total
+
     def stop(self, number: int, _frame: Any = None) -> None:
-        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again."""
+        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again.
+
+        It leaves TensorBoard alone, as the code that it interrupts may hold the writer's lock.
+        """
         self.signal = number
         if not self.training:
-            self.writer.close()
+            self.restore_handlers()
             folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
             command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
             print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
             sys.exit(128 + number)
 
+    def restore_handlers(self) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+
+    def close(self) -> None:
+        with self.resources, writing(self.folder):
+            self.writer.close()
+
+    def fail(self, message: str) -> NoReturn:
+        self.close()
+        self.restore_handlers()
+        sys.exit(f"\nerror: {message}")
+
     def check(self, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                self.writer.close()
-                sys.exit(
-                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
-                    " that. Start a run with a lower --learning-rate"
+                self.fail(
+                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
+                    " Start a run with a lower --learning-rate"
                 )
 
     def log(self, metrics: dict[str, Any]) -> None:
         values = {tag: float(value) for tag, value in metrics.items()}
         self.check(values)
-        for tag, value in values.items():
-            self.writer.add_scalar(tag, value, self.step)
+        with writing(self.folder):
+            for tag, value in values.items():
+                self.writer.add_scalar(tag, value, self.step)
+        if self.training and "charts/episodic_return" in values:
+            self.bar.set_postfix({"return": values["charts/episodic_return"]}, refresh=False)
+
+    def log_evaluation(self, returns: list[float]) -> None:
+        """An evaluation that a signal has cut short is owed, and done when the run goes on."""
+        self.owes_evaluation = bool(self.signal)
+        if not self.owes_evaluation:
+            self.log({"eval/episodic_return": np.mean(returns)})
 
     def speed(self) -> dict[str, float]:
         """Steps a second since the last call."""
-        (step, then), self.logged = self.logged, (self.step, time.time())
-        return {"charts/SPS": (self.step - step) / (self.logged[1] - then)}
+        last_step, last_time = self.logged
+        now = time.time()
+        self.logged = (self.step, now)
+        return {"charts/SPS": (self.step - last_step) / (now - last_time)}
 
     def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
         results = {
@@ -1151,54 +1880,36 @@ class Run:
             "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
             "device": self.saved["device"] if self.finished else self.device_name,
             "seconds": round(time.time() - self.began, 1),
+            **self.hashes,
+            **outcome,
         }
+        results["earlier_evaluations"] = [  # less any that this one only repeats
+            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
+        ]
         with atomic(self.folder / "results.json") as file:
-            file.write(json.dumps(results | outcome, indent=1).encode() + b"\n")
+            file.write(json.dumps(results, indent=1).encode() + b"\n")
         for path in self.checkpoint, *self.folder.glob(".*.partial"):
             path.unlink(missing_ok=True)
-        self.writer.close()
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
+        self.close()
+        self.restore_handlers()
         print(f"{summary}\nRun folder: {self.folder}")
 
 
-# --- Training ---
+# --- Unused here, and kept for programs that import them ---
 
 
-def main(args: Args | None = None) -> None:
-    args = args or tyro.cli(Args)
-    device = set_up(args)
-    data = Dataset(args, device)
-    agent = Agent(args, device)
-    update = Graphed(agent.update, device, args.cudagraphs)
+def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
+    """require_positive on every number, with patterns for the flags whose limits differ."""
+    for name, value in asdict(args).items():
+        if isinstance(value, Path):
+            setattr(args, name, as_path(value))
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
+            require_positive(args, name, or_zero=bool(re.fullmatch(may_be_zero, name)), most=most)
 
-    name = args.games[0] if len(args.games) == 1 else f"{len(args.games)}-games"
-    run = Run(args, name, device, "encoder.pt")
-    metrics = run.saved.get("metrics", {})
-    if not run.finished:
-        data.load()
-        if run.saved:
-            if run.saved["data"] != data.checksum:
-                sys.exit(f"error: the data has changed since {run.folder} began; change --run-dir")
-            run.restore(agent)
 
-        total = args.epochs * data.batches
-        for step in run.steps(total, agent, data=lambda: data.checksum, metrics=metrics.copy):
-            stacks = data.batch(step)
-            losses, y, z = update(stacks, step / data.batches)
-            if step % 20 == 0 or run.step == total:
-                latest = diagnostics(losses, y, z, rank=step % 200 == 0 or run.step == total)
-                metrics |= latest
-                rate = agent.optimizers[0].param_groups[0]["lr"]
-                run.log(latest | run.speed() | {"charts/learning_rate": rate})
-            if step == 0 or run.step % data.batches == 0:
-                for tag, images in agent.pictures(stacks.to(device)).items():
-                    run.writer.add_images(f"images/{tag}", images.clamp(0, 1), run.step)
-        weights = agent.method.backbone.state_dict()
-        run.save(run.weights, weights=weights, method=args.ssl, metrics=metrics)
-
-    summary = f"Final loss {metrics['losses/total']:.4g}; the encoder is {run.weights}"
-    run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics)
+off_diagonal = off_diagonal_squares
+CPU_VIEWS = RECOMPUTED_VIEWS
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ PUBLISHED = json.loads((Path(__file__).parent / "published.json").read_text())
 RANDOM_AND_HUMAN = PUBLISHED["random_and_human"]
 # Runs that differ only in these are pooled: the scripts' FREE_FLAGS, the seed and the game.
 POOLED = (
-    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+"
-    r"|capture_video|dormant_threshold|save_replay|collect_steps|seed|env_id"
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
+    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+|seed|env_id"
 )
+UNRECORDED = {"sticky_actions": False}  # what the oldest runs had, before it was a flag
 PER_TASK = ("action_repeat", "learning_rate")  # DMControl sets these for each task
 
 
@@ -70,10 +71,12 @@ def add_run(methods: dict[tuple[str, str], Method], path: Path, run: dict[str, A
     others = method.runs.get(game) or next(iter(method.runs.values()), [])
     for other_path, other in others:
         same_game = game in method.runs
+        flags = UNRECORDED | run["args"]
+        other_flags = UNRECORDED | other["args"]
         differing = [
             "--" + key.replace("_", "-")
-            for key in sorted(run["args"].keys() & other["args"].keys())
-            if run["args"][key] != other["args"][key]
+            for key in sorted(flags.keys() & other_flags.keys())
+            if flags[key] != other_flags[key]
             and not re.fullmatch(POOLED, key)
             and (same_game or kind != "dmc" or key not in PER_TASK)
         ] + ["the script"] * (run["script"] != other["script"])

@@ -2,7 +2,8 @@
 
     python benchmark/speed.py
 
-The floor is the step's counted FLOPs at the rate of a large matrix product, measured beside it.
+The floor is the step's counted FLOPs at the best rate that large matrix products and convolutions
+reach beside it.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir, nullcontext, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,16 +42,16 @@ class Case(NamedTuple):
 
 
 SPR, DER = "--learning-starts 200", "--learning-starts 200 --encoder der"
+TOV = "--data data --epochs 1000"
 CASES = {
     "spr-byol": Case("spr_ssl_atari", SPR, idle=200),
     "spr-byol-buffer-10k": Case("spr_ssl_atari", f"{SPR} --buffer-size 10000", idle=200),
     "spr-barlow": Case("spr_ssl_atari", f"{SPR} --ssl barlow", idle=200),
     "rainbow-der": Case("rainbow_vit_atari", DER, idle=200),
     "rainbow-der-buffer-10k": Case("rainbow_vit_atari", f"{DER} --buffer-size 10000", idle=200),
-    "rainbow-vit": Case("rainbow_vit_atari", "--learning-starts 40", idle=40, bf16=True),
-    "tov-vicreg": Case(
-        "tov_vicreg_pretrain", "--data data --epochs 1000", "--batch-size 16", bf16=True
-    ),
+    "rainbow-vit": Case("rainbow_vit_atari", "--learning-starts 40", idle=40),
+    "tov-vicreg": Case("tov_vicreg_pretrain", TOV, "--batch-size 16"),
+    "tov-vicreg-bf16": Case("tov_vicreg_pretrain", f"{TOV} --bf16", "--batch-size 16", bf16=True),
     "probe": Case("linear_probe", "--train-size 512 --test-size 9 --epochs 1000000"),
     "playvirtual": Case(
         "sac_spr_dmc",
@@ -82,10 +84,23 @@ def median_seconds(work: Callable[[], Any], repeats: int = 7) -> float:
 
 
 def matmul_rate(bf16: bool) -> float:
-    """FLOP/s, in the precision that the step uses."""
-    side, dtype = 8192 if GPU else 2048, torch.bfloat16 if GPU and bf16 else torch.float32
-    x = torch.randn(side, side, dtype=dtype, device="cuda" if GPU else "cpu")
-    return 2 * side**3 / median_seconds(lambda: x @ x)
+    """The machine's best FLOP/s, in the precision that the step uses.
+
+    One sample can come out low, and a processor may convolve faster than it multiplies. So this is
+    the fastest single call among several of each.
+    """
+    dtype = torch.bfloat16 if GPU and bf16 else torch.float32
+    random = partial(torch.randn, dtype=dtype, device="cuda" if GPU else "cpu")
+    scale = 8 if GPU else 1
+    kernels = []  # each with its FLOPs
+    for side in 512 * scale, 1024 * scale, 2048 * scale:
+        x = random(side, side)
+        kernels.append((partial(torch.mm, x, x), 2 * side**3))
+    for channels in 64, 128:
+        x = random(16 * scale**2, channels, 34, 34).contiguous(memory_format=torch.channels_last)
+        weight = random(channels, channels, 3, 3)
+        kernels.append((partial(torch.conv2d, x, weight), 2 * len(x) * 32 * 32 * weight.numel()))
+    return max(flops / median_seconds(work, repeats=1) for work, flops in kernels * 12)
 
 
 def peak_bytes() -> int:
@@ -189,6 +204,8 @@ def main(argv: list[str] | None = None) -> None:
     print("| --- |" + " ---: |" * 8, flush=True)
     notes = []
     for name in args.cases:
+        if CASES[name].bf16 and not GPU:
+            continue
         found = {}
         for mode in modes:  # each in a process of its own, for its peak memory
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -158,10 +158,27 @@ def visible_gpus() -> list[str]:
     return [str(index) for index in range(torch.cuda.device_count())]
 
 
+def check_gpus() -> None:
+    """Has the scripts' own check try each GPU once, and say here what is wrong with it."""
+    gpus = visible_gpus()
+    if not gpus and shutil.which("nvidia-smi"):  # a torch without CUDA counts none
+        gpus = [os.environ.get("CUDA_VISIBLE_DEVICES", "0")]
+    command = [sys.executable, "-c", "import linear_probe as x; x.set_up(x.Args())"]
+    for gpu in gpus:
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu}
+        if subprocess.run(command, cwd=HERE.parent, env=environment).returncode:
+            sys.exit(f"error: no run was started, because of GPU {gpu}")
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which on a cluster's node are not all."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -> None:
     gpus, waiting = visible_gpus(), list(jobs)
     slots: list[Job | None] = [None] * (at_once or len(gpus) or 1)
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // len(slots)))
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // len(slots)))
     while any(slots) or (waiting and not stop):
         for i, job in enumerate(slots):
             if job and job.process and job.process.poll() is None:
@@ -239,6 +256,8 @@ def main(argv: list[str] | None = None) -> None:
         for job in jobs:
             print(shlex.join(job.command()))
         return
+    if args.slurm is None and any("--no-cuda" not in job.flags for job in jobs):
+        check_gpus()
 
     stop: list[int] = []
     for number in signal.SIGINT, signal.SIGTERM:

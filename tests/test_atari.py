@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import toys
 from PIL import Image
 from short_runs import rainbow, spr
 
@@ -98,19 +99,21 @@ def test_a_policy_that_never_fires_is_cut_off_and_counted(monkeypatch):
     assert batches[0] == 3 and 190 <= len(batches) <= 200
 
 
-def test_each_game_counts_once_however_long_the_others_last(toy_world, monkeypatch):
-    make = spr.make_eval_envs
+def test_only_the_games_still_being_played_are_emulated(toy_world, monkeypatch):
+    make, lengths, steps = spr.make_eval_envs, [3, 10, 25], []
+    step = toys.SideGame.step
 
     def uneven(*given):
         envs = make(*given)
-        for env, length in zip(envs.envs, [3, 10, 25], strict=True):
-            env.unwrapped.length = length
+        envs.envs[0].unwrapped.length = lengths.pop()
         return envs
 
     monkeypatch.setattr(spr, "make_eval_envs", uneven)
+    monkeypatch.setattr(toys.SideGame, "step", lambda *given: steps.append(1) or step(*given))
     perfect = policy(lambda obs: (obs[:, -1, 30, 60] > 100).long(), 2)
     outcome = spr.evaluate(perfect, spr.Args(eval_episodes=3), epsilon=0)
-    assert outcome == {"returns": [3, 10, 25], "capped_episodes": 0}
+    assert sorted(outcome["returns"]) == [3, 10, 25] and outcome["capped_episodes"] == 0
+    assert len(steps) == 3 + 10 + 25
 
 
 def test_video():

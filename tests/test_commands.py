@@ -35,7 +35,7 @@ def run(script, flags):
 
 def test_play_pretrain_probe_and_fine_tune():
     rl = "--env-id ms_pacman --total-timesteps 60 --learning-starts 57"
-    rl += " --batch-size 2 --eval-episodes 1"
+    rl += " --batch-size 2 --eval-episodes 1 --eval-max-frames 200"
     run("rainbow_vit_atari", f"{rl} --encoder der --save-replay data --collect-steps 80")
     run(
         "tov_vicreg_pretrain",
@@ -56,7 +56,7 @@ def test_play_pretrain_probe_and_fine_tune():
 
 def test_spr_survives_ctrl_c_and_a_kill():
     flags = f"{SHORT['spr']} --ssl barlow --env-id MsPacman --eval-episodes 1"
-    flags += " --total-timesteps 200 --learning-starts 150"
+    flags += " --total-timesteps 200 --learning-starts 150 --eval-max-frames 800"
     assert "device cpu" in run("spr_ssl_atari", f"{flags} --run-dir whole")
 
     flags, checkpoint = (
@@ -82,7 +82,11 @@ def test_spr_survives_ctrl_c_and_a_kill():
 @pytest.mark.gl
 def test_sac_renders_with_nothing_set_and_does_not_segfault():
     flags = "--env-id cartpole-swingup --action-repeat 50 --total-timesteps 1000 --eval-every 1000"
-    run("sac_spr_dmc", f"{SHORT['sac']} {flags} --eval-episodes 1 --capture-video --run-dir run")
+    flags += " --eval-episodes 1 --capture-video --run-dir run"
+    out = run("sac_spr_dmc", f"{SHORT['sac']} {flags}")
+    protocol = results()["protocol"]
+    assert protocol["gl_backend"] in ("egl", "osmesa")
+    assert f"Rendering with {protocol['gl_renderer']}" in out and "unknown" not in out
     assert 0 < results()["returns"][0] < 1000
     assert curve("charts/episodic_length") == [(1000, 1000)]
     with Image.open("run/video.gif") as video:

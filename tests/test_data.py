@@ -101,7 +101,7 @@ def test_the_start_of_a_huge_file_takes_only_its_own_memory():
 
 def test_frames_that_do_not_fit_the_gpu_stay_on_the_host(monkeypatch):
     write_data(PONG, 0, **counting())
-    for room, expected in (1e9, "meta"), (2e6, "cpu"):
+    for room, expected in (1e9, "meta"), (4e6, "cpu"):
         monkeypatch.setattr(pretrain, "memory_of", lambda d, room=room: 1e9 if d == CPU else room)
         assert (
             pretrain.Dataset(parse("pretrain"), torch.device("meta")).frames.device.type == expected

@@ -34,15 +34,6 @@ def test_tov_vicreg_update(case, monkeypatch):
         match(method.get_parameter(name).grad.norm(), norm, name)
 
 
-def test_recomputing_on_a_cpu_changes_no_gradient(monkeypatch):
-    vit, x, direction = pretrain.ViT(28), torch.rand(5, 3, 84, 84), torch.randn(5, 192)
-    gradients = []
-    for views in 256, 2:
-        monkeypatch.setattr(pretrain, "CPU_VIEWS", views)
-        gradients += torch.autograd.grad(pretrain.encode(vit, x), vit.pos_embed, direction)
-    match(*gradients)
-
-
 def test_balanced_accuracy_by_hand():
     method = pretrain.TOVVICReg(pretrain.Args(), None, features=1)
     method.temporal_order_predictor.forward = lambda _: torch.tensor([[-1.0, 1, 1, 1, 1, -1]]).T

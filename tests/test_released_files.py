@@ -72,7 +72,10 @@ def outcome(folder):
 
 
 @pytest.mark.parametrize(("name", "flags", "halfway"), RUNS)
-def test_a_released_run(name, flags, halfway, released):
+def test_a_released_run(name, flags, halfway, released, request):
+    if (name, flags) == ("pretrain", ""):  # VICReg on four samples magnifies float32's rounding
+        torch.set_default_dtype(torch.float64)
+        request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     with released():
         old = train(name, flags, "finished")
         with pytest.raises(SystemExit):

@@ -115,7 +115,8 @@ def test_other_settings_are_refused_by_name(name):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "checkpoint.pt is damaged"),
         (lambda path: path.write_text(""), "checkpoint.pt is damaged"),
-        (lambda path: torch.save(torch.nn.Linear(1, 1), path), "checkpoint.pt is damaged"),
+        (lambda path: torch.save(torch.nn.Linear(1, 1), path), "not a dictionary of tensors"),
+        (lambda path: path.write_text("notes"), "not a dictionary of tensors"),
         (lambda path: torch.save({"w": torch.ones(1)}, path), "not a run of linear_probe.py"),
         (lambda path: torch.save({"format": 2}, path), "needs a newer"),
         (lambda path: path.rename("run/results.json"), "not a run of linear_probe.py"),

@@ -8,12 +8,13 @@ import tomllib
 
 import pytest
 from short_runs import ROOT, SCRIPTS
+from test_released_interface import RELEASES
 
 SOURCES = {name: (ROOT / f"{script.__name__}.py").read_text() for name, script in SCRIPTS.items()}
 # Each script has its own version of these. Any other deliberate difference gets another name.
 OWN = {"Args", "Agent", "main", "STACK", "Variant", "VARIANTS"}
-OWN |= {"Batch", "ReplayBuffer", "Dataset", "QNetwork"}
-PACKAGES = {"PIL": "pillow", "ale_py": "ale-py"}
+OWN |= {"Batch", "ReplayBuffer", "Dataset", "QNetwork", "check_args", "NOISE_SIGMA"}
+PACKAGES = {"PIL": "pillow", "ale_py": "ale-py", "mujoco": "dm_control", "OpenGL": "dm_control"}
 
 
 def definitions(source):
@@ -40,9 +41,13 @@ def test_definitions_of_the_same_name_are_the_same_text():
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_every_definition_and_flag_is_used(name):
+    """A released name needs no caller, but then it stands in the last section."""
     nodes = list(ast.walk(ast.parse(SOURCES[name])))
     read = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load)]
-    assert definitions(SOURCES[name]).keys() <= {n.id for n in read if isinstance(n, ast.Name)}
+    used = {n.id for n in read if isinstance(n, ast.Name)}
+    live, kept = map(definitions, re.split("# --- Unused here.*", SOURCES[name]))
+    assert live.keys() <= used
+    assert kept.keys() <= {n for names in RELEASES.values() for n in names[SCRIPTS[name].__name__]}
     flags = {field.name for field in dataclasses.fields(SCRIPTS[name].Args)}
     assert flags <= {n.attr for n in read if isinstance(n, ast.Attribute)}
 
@@ -55,4 +60,5 @@ def test_the_header_lists_what_the_script_imports(name):
     assert set(listed) <= set(required)
     modules = set(re.findall(r"(?m)^ *(?:import|from) (\w+)[\w.]*(?: |$)", SOURCES[name]))
     needed = {PACKAGES.get(module, module) for module in modules - sys.stdlib_module_names}
+    needed -= {"wandb"}  # optional
     assert needed | {"tensorboard"} <= {re.split("[<>]", package)[0] for package in listed}

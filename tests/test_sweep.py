@@ -34,7 +34,8 @@ OUT = Path("runs/sweep/stand_in")
 
 
 @pytest.fixture(autouse=True)
-def stand_in():
+def stand_in(monkeypatch):
+    monkeypatch.setattr(sweep, "check_gpus", lambda: None)  # the GPUs here are only numbers
     Path("stand_in.py").write_text(STAND_IN)
 
 

@@ -145,3 +145,15 @@ class StaticTask(ColourTask):
 
     def render(self, height, width, camera_id):
         return self.task.random.randint(256, size=(height, width, 3), dtype=np.uint8)
+
+
+class DodgingGame(SideGame):
+    """The block moves away from the side just named, so every next frame can be predicted."""
+
+    def step(self, action):
+        _, *outcome = super().step(action)
+        self.side = 1 - action
+        frame = np.full((84, 84), 30, np.uint8)
+        left = 8 + 40 * self.side
+        frame[20:60, left : left + 28] = 220
+        return frame, *outcome
