@@ -468,7 +468,11 @@ JITTER = (0.4, 0.4, 0.2, 0.1)  # the largest changes of brightness, contrast, sa
 JITTER_CHANCE = 0.8
 GRAYSCALE_CHANCE = 0.2
 FLIP_CHANCE = 0.5
-BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+
+# Places in JITTER, after brightness.
+CONTRAST = 1
+SATURATION = 2
+HUE = 3
 
 
 class View(NamedTuple):

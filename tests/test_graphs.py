@@ -194,6 +194,7 @@ class FakeGPU:
     @contextmanager
     def capture(self, graph, stream):
         self.log.append("capture")
+        self.captured = []
         self.capturing = True
         yield
         self.capturing = False

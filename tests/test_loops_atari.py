@@ -19,6 +19,8 @@ both_scripts = pytest.mark.parametrize("name", ["spr", "rainbow"])
 @pytest.fixture
 def spy(toy_world, monkeypatch):
     monkeypatch.setattr(toys.SideGame, "action_space", gym.spaces.Discrete(ACTIONS))
+    for script in spr, rainbow:  # logging Q-values is neither acting nor learning
+        monkeypatch.setattr(script, "replay_metrics", lambda *_: {})
     return Spy(monkeypatch)
 
 
