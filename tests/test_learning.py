@@ -149,7 +149,8 @@ def assert_spread_out(representations):
     assert final_mean(spreads) > np.mean(spreads[:3])
     logged = [spread for _, spread in curve("diagnostics/representation_std")]
     assert logged[-1] > 0.3 * logged[0]
-    assert results()["metrics"]["diagnostics/representation_srank"] >= 5
+    latest = torch.cat(representations[-20:])  # one batch is too small to show a rank
+    assert pretrain.srank(latest - latest.mean(dim=0)) >= 10
 
 
 def assert_logged_loss_falls():
