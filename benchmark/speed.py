@@ -186,7 +186,7 @@ def main(argv: list[str] | None = None) -> None:
         "--cases",
         nargs="+",
         choices=CASES,
-        default=list(CASES),
+        default=[name for name, case in CASES.items() if not case.bf16],
         metavar="CASE",
         help=", ".join(CASES),
     )
@@ -204,8 +204,6 @@ def main(argv: list[str] | None = None) -> None:
     print("| --- |" + " ---: |" * 8, flush=True)
     notes = []
     for name in args.cases:
-        if CASES[name].bf16 and not GPU:
-            continue
         found = {}
         for mode in modes:  # each in a process of its own, for its peak memory
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
