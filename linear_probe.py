@@ -65,8 +65,10 @@ from tqdm import tqdm
 
 MOMENTUM = 0.9  # of SGD
 
-# The environment (appendix G). The probe asks the emulator only for the number of actions.
+# Listing 3.
 STACK = 3  # frames in an observation
+
+# The usual Atari protocol. The probe asks the emulator only for the number of actions.
 FRAME_SKIP = 4  # emulator frames in an agent step
 NOOP_MAX = 30  # a game starts with up to so many idle frames
 MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
@@ -91,7 +93,7 @@ class Args:
     freeze_encoder: bool = True
     """train only the linear layer; Table 10's last column does not"""
     label: Literal["newest", "oldest"] = "newest"
-    """the action chosen on seeing this frame of the stack; the authors' code takes the oldest"""
+    """which frame's action is the label: the paper's newest, or its code's oldest"""
     exp_name: str = ""
     """the name in the run folder and in reports (default: from the encoder and its pretraining)"""
     seed: int = 1
@@ -137,7 +139,7 @@ class Args:
 
 
 def weighted_f1(predictions: Tensor, labels: Tensor) -> float:
-    """Each class's F1, averaged with the weight of its share of the labels."""
+    """Each class's F1, weighted by its share of the labels, as in the authors' code."""
     classes = labels.unique()[:, None]
     predicted = predictions == classes  # [A, N]
     true = labels == classes
@@ -168,11 +170,12 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def encode(self, data: "Dataset", index: Tensor) -> Tensor:
-        """The features [N, F] of samples [N], with the encoder in eval mode."""
+        """The features [N, F] of samples [N], in eval mode; the authors' code uses train mode."""
         self.encoder.eval()
         features = self.linear.weight.new_empty(len(index), self.linear.in_features)
-        for at in tqdm(range(0, len(index), 256), "encoding", leave=False, unit="batch"):
-            features[at : at + 256] = self.encoder(data.observe(index[at : at + 256]))
+        size = 256  # any size gives the same features
+        for at in tqdm(range(0, len(index), size), "encoding", leave=False, unit="batch"):
+            features[at : at + size] = self.encoder(data.observe(index[at : at + size]))
         return features
 
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
@@ -220,40 +223,44 @@ def main(args: Args | None = None) -> None:
     data = Dataset(args, actions, device)
     agent = Agent(args, actions, device)
 
-    run = Run(args, args.env_id, device, "model.pt")
-    if run.saved and run.saved["data"] != data.checksum:
-        run.fail(f"{data.path} has changed since {run.folder} began; change --run-dir")
-    if run.finished:
-        agent.load_state_dict(run.saved["weights"])
-    elif run.saved:
-        run.restore(agent)
+    with Run(args, args.env_id, device, "model.pt") as run:
+        if run.saved and run.saved["data"] != data.checksum:
+            sys.exit(f"error: {data.path} has changed since {run.folder} began; change --run-dir")
+        if run.finished:
+            agent.load_state_dict(run.saved["weights"])
+        elif run.saved:
+            run.restore(agent)
 
-    # 1. Encode the training set once, if the encoder is frozen.
-    features = None
-    if args.freeze_encoder and not run.finished:
-        features = agent.encode(data, torch.arange(args.train_size, device=device))
+        # 1. Encode the training set once, if the encoder is frozen.
+        features = None
+        if args.freeze_encoder and not run.finished:
+            features = agent.encode(data, torch.arange(args.train_size, device=device))
 
-    # 2. Train. On a GPU, the update is captured once as a CUDA graph, and then replayed.
-    update = Graphed(partial(agent.update, data, features), device, args.cudagraphs)
-    batches = args.train_size // args.batch_size  # in an epoch
-    order = None
-    assert args.epochs is not None
-    for step in run.steps(args.epochs * batches, agent, data=lambda: data.checksum):
-        epoch, batch = divmod(step, batches)
-        if batch == 0 or order is None:  # from the seed and the epoch alone, so that runs resume
-            order = np.random.default_rng([args.seed, epoch]).permutation(args.train_size)
-        first = batch * args.batch_size
-        losses = update(order[first : first + args.batch_size])
-        if run.every(100):
-            run.log(losses | run.speed())
-    if not run.finished:
-        run.save(run.weights, weights=agent.state_dict(), data=data.checksum)
+        # 2. Train. On a GPU, the update is captured once as a CUDA graph, and then replayed.
+        update = Graphed(partial(agent.update, data, features), device, args.cudagraphs)
+        batches = args.train_size // args.batch_size  # in an epoch
+        order = None
+        assert args.epochs is not None
+        for step in run.steps(args.epochs * batches, agent, data=lambda: data.checksum):
+            epoch, batch = divmod(step, batches)
+            if (
+                batch == 0 or order is None
+            ):  # from the seed and the epoch alone, so that runs resume
+                order = np.random.default_rng([args.seed, epoch]).permutation(args.train_size)
+            first = batch * args.batch_size
+            losses = update(order[first : first + args.batch_size])
+            if run.every(100):
+                run.log(losses | run.speed())
+        if not run.finished:
+            run.save(run.weights, weights=agent.state_dict(), data=data.checksum)
 
-    # 3. Score.
-    outcome = score(agent, data, args)
-    run.log({f"eval/{name}": value for name, value in outcome.items()})
-    summary = "F1 {f1:.4f} (majority class {f1_majority:.4f}, random classifier {f1_random:.4f})"
-    run.finish(summary.format(**outcome), ["gymnasium", "ale-py"], **outcome)
+        # 3. Score.
+        outcome = score(agent, data, args)
+        run.log({f"eval/{name}": value for name, value in outcome.items()})
+        summary = (
+            "F1 {f1:.4f} (majority class {f1_majority:.4f}, random classifier {f1_random:.4f})"
+        )
+        run.finish(summary.format(**outcome), ["gymnasium", "ale-py"], **outcome)
 
 
 # --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
@@ -264,7 +271,7 @@ class Dataset:
 
     def __init__(self, args: Args, actions: int, device: torch.device) -> None:
         game = game_name(args.env_id)
-        gap = max(args.train_size // 10, STACK)  # keeps the test set from copying the training set
+        gap = max(args.train_size // 10, STACK)  # ours; it keeps the two sets from overlapping
         test_start = args.train_size + gap
         needed = test_start + args.test_size
 
@@ -370,7 +377,7 @@ def valid_rows(observations: Path) -> int:
     """Dopamine saved its whole ring: the rows that it had not filled, and the last, are stale."""
     with unpack(observations) as file:
         rows = read_header(file)
-    if rows == 1_000_000:
+    if rows == 1_000_000:  # the size of its ring
         rows -= 1
     if beside(observations, "add_count").exists():
         with unpack(beside(observations, "add_count")) as file:
@@ -610,10 +617,10 @@ def encoder_label(args: Args) -> str:
 
 def activations(args: Args) -> int:
     """About how many numbers the encoder keeps for the backward pass of one image."""
-    if args.patch_size:
+    if args.patch_size:  # which only the ViT has
         tokens = 1 + (84 // args.patch_size) ** 2
         return VIT_DEPTH * 16 * tokens * VIT_WIDTH  # a block keeps 16 times its input
-    return 6_000_000 if args.encoder == "resnet" else 50_000
+    return 6_000_000 if args.encoder == "resnet" else 50_000  # counted, and rounded up
 
 
 def read_encoder(path: Path) -> tuple[dict[str, Tensor], str, int | None, str]:
@@ -656,7 +663,7 @@ def pretrained_label(args: Args) -> str:
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
     require_positive(args, "train_size", "test_size", "epochs", "batch_size", "learning_rate")
     require_positive(args, "patch_size", "checkpoint_every")
     require_positive(args, "seed", "checkpoint", or_zero=True)
@@ -739,7 +746,7 @@ def set_up(args: Args) -> torch.device:
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.backends.cudnn.benchmark = not args.torch_deterministic
         torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
-        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
         return torch.device("cuda")
 
     if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
@@ -762,7 +769,7 @@ def require_memory(size: int, device: torch.device, flags: str) -> None:
     if size > room:
         sys.exit(
             f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}"
+            f" {room / 1e9:.1f}; lower {flags}, or find more memory"
         )
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
@@ -821,6 +828,7 @@ class Graphed:
 # --- Plumbing, the same in every script: files and the run folder ---
 
 SCRIPT = Path(__file__).stem
+SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
 FORMAT = 1  # of every file written
 # A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
@@ -870,10 +878,6 @@ def load(path: Path) -> dict[str, Any]:
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
-
-
-def sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def make_folder(folder: Path, what: str, option: str) -> None:
@@ -949,15 +953,22 @@ class Run:
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
         self.training = False
         self.signal = 0  # the number of the one that asked for a stop
-        self.resources = ExitStack()  # closed when the run stops, fails or finishes
-        try:
+        with ExitStack() as self.resources:  # the lock, the tracking and the signal handlers
             self.open_folder(weights)
             self.open_curves()
-        except BaseException:
-            self.resources.close()
-            raise
-        self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
+            self.handlers = {
+                n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)
+            }
+            for number, handler in self.handlers.items():
+                self.resources.callback(signal.signal, number, handler)
+            self.resources = self.resources.pop_all()  # nothing failed, so keep them
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.resources.close()
 
     def open_folder(self, weights: str) -> None:
         """Takes the folder for this process, and reads what earlier starts left there."""
@@ -987,6 +998,8 @@ class Run:
         self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
         self.began = time.time() - self.saved.get("seconds", 0)
         self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+        for draft in self.folder.glob(".*.partial"):  # those that a kill left
+            draft.unlink()
 
     def open_curves(self) -> None:
         if self.args.track:
@@ -1010,8 +1023,10 @@ class Run:
 
         changed = changed_flags(saved["args"], self.flags)
         if not changed and self.flags.keys() - saved["args"].keys():
-            # The script has gained flags since. For the saved run, they had their defaults.
-            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            # The script has gained flags since. For the saved run they had their defaults, except
+            # that the card used to choose bfloat16, so that --bf16 may have either value.
+            before = {"bf16": self.flags.get("bf16")} | saved["args"]
+            kept = {name: x for name, x in before.items() if name in self.flags}
             changed = changed_flags(flags_of(Args(**kept)), self.flags)
         if changed:
             sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
@@ -1019,21 +1034,20 @@ class Run:
 
     def check_hashes(self) -> dict[str, Any]:
         """The hashes of each version of the script that has run here, and of --pretrained."""
-        script = sha256(Path(__file__))
         path = getattr(self.args, "pretrained", None)
-        pretrained = sha256(path) if path else None
+        pretrained = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
         if not self.saved:
-            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+            return {"script_sha256": [SCRIPT_SHA256], "pretrained_sha256": pretrained}
 
         first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
         if first_pretrained not in (None, pretrained):
             sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
         scripts = self.saved.get("script_sha256", [None])
-        if script != scripts[-1]:
+        if scripts[-1] != SCRIPT_SHA256:
             print(
                 f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
             )
-            scripts = [*scripts, script]
+            scripts = [*scripts, SCRIPT_SHA256]
         return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
 
     def read_evaluations(self) -> list[dict[str, Any]]:
@@ -1106,7 +1120,7 @@ class Run:
             if stopping or self.every(self.args.checkpoint_every):
                 self.save_checkpoint(agent, {name: get() for name, get in state.items()})
             if stopping:
-                self.close()
+                self.close_curves()
                 break
         self.training = False
         if self.signal:
@@ -1123,31 +1137,22 @@ class Run:
         """
         self.signal = number
         if not self.training:
-            self.restore_handlers()
             folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
             command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
             print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
             sys.exit(128 + number)
 
-    def restore_handlers(self) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-
-    def close(self) -> None:
-        with self.resources, writing(self.folder):
+    def close_curves(self) -> None:
+        with writing(self.folder):
             self.writer.close()
-
-    def fail(self, message: str) -> NoReturn:
-        self.close()
-        self.restore_handlers()
-        sys.exit(f"\nerror: {message}")
 
     def check(self, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                self.fail(
-                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
-                    " Start a run with a lower --learning-rate"
+                self.close_curves()
+                sys.exit(
+                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
+                    " that. Start a run with a lower --learning-rate"
                 )
 
     def log(self, metrics: dict[str, Any]) -> None:
@@ -1186,15 +1191,14 @@ class Run:
             **self.hashes,
             **outcome,
         }
-        results["earlier_evaluations"] = [  # less any that this one only repeats
-            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
-        ]
+        untimed = {"seconds": None}  # an evaluation that only repeats an earlier one replaces it
+        earlier = [old for old in self.evaluations if old | untimed != results | untimed]
+        results["earlier_evaluations"] = earlier
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results, indent=1).encode() + b"\n")
-        for path in self.checkpoint, *self.folder.glob(".*.partial"):
-            path.unlink(missing_ok=True)
-        self.close()
-        self.restore_handlers()
+        self.checkpoint.unlink(missing_ok=True)
+        self.close_curves()
+        self.resources.close()
         print(f"{summary}\nRun folder: {self.folder}")
 
 

@@ -51,7 +51,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import ale_py
 import filelock
@@ -79,14 +79,16 @@ MAX_GRAD_NORM = 10
 ADAM_EPS = 1.5e-4
 EVAL_EPSILON = 0.001  # the chance of a random action in evaluation
 
-# The environment (appendix G).
+# Listing 3, whose wrappers make_env and Game stand for.
 STACK = 3  # frames in an observation
+
+# The usual Atari protocol, which the paper does not spell out.
 FRAME_SKIP = 4  # emulator frames in an agent step
 NOOP_MAX = 30  # a game starts with up to so many idle frames
 MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
 STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al., 2018)
 
-# Saved play follows DQN Replay, which was played with sticky actions.
+# --collect-steps, whose play has sticky actions too, as DQN Replay's had.
 COLLECT_EPSILON = 0.01  # the chance of a random action
 
 
@@ -329,7 +331,7 @@ class Agent(nn.Module):
         grad_norm = nn.utils.clip_grad_norm_(self.trained, MAX_GRAD_NORM)
         self.optimizer.step()
 
-        # 3. The losses are the new priorities. One of 0 would never be sampled again.
+        # 3. The losses are the new priorities. The floor keeps every row sampleable.
         replay.prioritise(batch.rows, cross_entropy.detach().clamp(min=1e-6) ** PRIORITY_EXPONENT)
         return {"losses/rl": loss.detach(), "losses/grad_norm": grad_norm}
 
@@ -350,41 +352,41 @@ def main(args: Args | None = None) -> None:
     add = Graphed(replay.add, device, args.cudagraphs)
     update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
 
-    run = Run(args, args.env_id, device, "model.pt")
-    resume(run, agent, game, replay, add)
+    with Run(args, args.env_id, device, "model.pt") as run:
+        resume(run, agent, game, replay, add)
 
-    start = args.learning_starts
-    total = args.total_timesteps
-    losses: dict[str, Tensor] = {}
-    for step in run.steps(total, agent, game=game.state_dict, replay=replay.state_dict):
-        # 1. Choose an action. The noisy layers do the exploring.
-        action = int(act(game.obs[None]))
+        start = args.learning_starts
+        total = args.total_timesteps
+        losses: dict[str, Tensor] = {}
+        for step in run.steps(total, agent, game=game.state_dict, replay=replay.state_dict):
+            # 1. Choose an action. The noisy layers do the exploring.
+            action = int(act(game.obs[None]))
 
-        # 2. Learn. This comes before the emulator's step, which can then run beside the GPU.
-        if step >= start:
-            beta = BETA_START + (1 - BETA_START) * (step - start) / (total - start)
-            losses = update(beta)
-        if (step + 1) % args.target_network_frequency == 0:
-            agent.target.load_state_dict(agent.online.state_dict())
+            # 2. Learn. This comes before the emulator's step, which can then run beside the GPU.
+            if step >= start:
+                beta = BETA_START + (1 - BETA_START) * (step - start) / (total - start)
+                losses = update(beta)
+            if (step + 1) % args.target_network_frequency == 0:
+                agent.target.load_state_dict(agent.online.state_dict())
 
-        # 3. Take the action, and store what happened.
-        row, episode = game.step(action)
-        add(*row)
+            # 3. Take the action, and store what happened.
+            row, episode = game.step(action)
+            add(*row)
 
-        # 4. Measure.
-        run.log(episode)
-        if run.every(100):
-            run.log(run.speed())
-        if run.every(100) and losses:
-            run.log(losses | replay_metrics(agent, replay))
-        if args.eval_every and run.every(args.eval_every) and run.step < total:
-            evaluate_midway(agent, run)
+            # 4. Measure.
+            run.log(episode)
+            if run.every(100):
+                run.log(run.speed())
+            if run.every(100) and losses:
+                run.log(losses | replay_metrics(agent, replay))
+            if args.eval_every and run.every(args.eval_every) and run.step < total:
+                evaluate_midway(agent, run)
 
-    if not run.finished:
-        run.save(run.weights, weights=agent.online.state_dict(), game=game.state_dict())
-    if data:
-        save_play(data, agent, run)
-    evaluate_and_finish(agent, run)
+        if not run.finished:
+            run.save(run.weights, weights=agent.online.state_dict(), game=game.state_dict())
+        if data:
+            save_play(data, agent, run)
+        evaluate_and_finish(agent, run)
 
 
 # --- Replay, and the optimiser ---
@@ -417,15 +419,15 @@ class ReplayBuffer(nn.Module):
         self.rewards[row] = reward
         self.dones[row] = done.long()
 
-        # This row has no future yet, and the next two have lost a frame of their stacks.
+        # This row has no future yet, and the next two (row - t) have lost a frame of their stack.
         self.priorities.index_fill_(0, (row - self.times[:STACK]) % self.capacity, 0)
-        # An earlier row's future is now complete. It starts with the largest priority.
+        # An earlier row, if there is one, now has its future. It gets the largest priority.
         complete = (row - self.n) % self.capacity
-        self.priorities[complete] = (self.count >= self.n) * self.max_priority
+        self.priorities[complete] = torch.where(self.count >= self.n, self.max_priority, 0)
         self.count += 1
 
     def draw(self, batch_size: int) -> Tensor:
-        """A row from each equal share of the priority. Float32 could land on an empty one."""
+        """A row from each equal share of the priority. Sums in float32 could pick an empty row."""
         total = self.priorities.cumsum(dim=0, dtype=torch.float64)
         shares = torch.arange(batch_size, dtype=total.dtype, device=total.device)
         points = (shares + torch.rand_like(shares)) * total[-1] / batch_size
@@ -458,7 +460,8 @@ class ReplayBuffer(nn.Module):
         terminals_so_far = dones.cumsum(dim=1)
 
         # The n-step return includes a terminal step's reward, and nothing after it.
-        alive = terminals_so_far - dones == 0
+        terminals_before = terminals_so_far - dones
+        alive = terminals_before == 0
         returns = (self.rewards[future] * alive * self.gammas).sum(dim=1)
         bootstraps = terminals_so_far[:, -1] == 0
 
@@ -812,7 +815,7 @@ def play(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator
 
 def start_game(args: Args, seed: int) -> tuple[gym.vector.VectorEnv, np.ndarray]:
     """One evaluation game in an emulator of its own, and its first observation."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {}  # none by default, so that a stand-in game need take none
     if args.sticky_actions:
         options["repeat_action_probability"] = STICKY
     if args.eval_max_frames != MAX_FRAMES:
@@ -829,14 +832,20 @@ def evaluate(
     rng = np.random.default_rng(args.seed)
     seeds = int(rng.integers(2**30)) + np.arange(args.eval_episodes)
     returns = [0.0] * args.eval_episodes
+    envs = []
+    playing = {}  # the observation of each game that is not over
     capped = 0
     frames = 0
     bar = tqdm(
         desc="evaluating", total=len(seeds), unit="game", leave=False, miniters=0, mininterval=1
     )
     with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        envs, first_obs = zip(*pool.map(partial(start_game, args), seeds.tolist()), strict=True)
-        playing = dict(enumerate(first_obs))  # the observation of each game that is not over
+        for i, (env, obs) in enumerate(pool.map(partial(start_game, args), seeds.tolist())):
+            envs.append(env)
+            playing[i] = obs
+            if run and run.signal:  # starting a hundred emulators takes a while too
+                pool.shutdown(cancel_futures=True)
+                break
         while playing and not (run and run.signal):
             games = list(playing)
             actions = play(agent, np.stack(list(playing.values())), epsilon, rng)
@@ -896,11 +905,12 @@ def record_video(agent: Agent, args: Args, path: Path) -> None:
     obs: Any = env.reset(seed=args.seed)[0]
     frames: list[Any] = []
     over = False
-    while not over and len(frames) < 4500:
+    steps_per_second = 60 // FRAME_SKIP
+    while not over and len(frames) < 5 * 60 * steps_per_second:
         frames.append(env.render())
         action = play(agent, obs[None], EVAL_EPSILON, rng)[0]
         obs, _, over, _, _ = env.step(action)
-    save_gif(path, frames, milliseconds=70)
+    save_gif(path, frames, milliseconds=round(1000 // steps_per_second, -1))  # GIF counts in tens
 
 
 def save_gif(path: Path, frames: list[Any], milliseconds: int) -> None:
@@ -973,14 +983,15 @@ def pack_data(steps: Iterable[tuple[tuple, dict]]) -> tuple[dict[str, bytes], in
     """What Game.step returned as a gzipped array for each field, and their number of rows."""
     frames = bytearray()
     rows = []
-    new_game = True
+    padding = 3  # rows of zeros before each game, which fill Dopamine's stack of 4
+    game_over = True
     for (frame, action, reward, _), episode in steps:
-        if new_game:  # three rows of zeros come before each game
-            frames += bytes(3 * frame.size)
-            rows += 3 * [(0, 0.0, False)]
-        new_game = bool(episode)
+        if game_over:
+            frames += bytes(padding * frame.size)
+            rows += padding * [(0, 0.0, False)]
+        game_over = bool(episode)
         frames += frame.tobytes()
-        rows.append((action, reward, new_game))
+        rows.append((action, reward, game_over))
 
     columns = [np.frombuffer(frames, np.uint8).reshape(-1, 84, 84), *zip(*rows, strict=True)]
     files = {}
@@ -1000,10 +1011,14 @@ def save_data(folder: Path, checkpoint: int, steps: Iterable[tuple[tuple, dict]]
         return
     packed, rows = pack_data(steps)
     files = {folder / f"{field}_{checkpoint}.gz": data for field, data in packed.items()}
+    for path in existing:
+        if path.read_bytes() != files[path]:
+            print(f"{path} holds other data and is kept; move its set away or change --save-replay")
+            return
     with ExitStack() as stack:  # all four are written before any appears, the observations last
         for path, data in files.items():
             stack.enter_context(atomic(path)).write(data)
-        for path in existing_data(folder, checkpoint):
+        for path in existing_data(folder, checkpoint):  # any that appeared meanwhile
             if path.read_bytes() != files[path]:
                 sys.exit(f"error: another run has written {path}; change --save-replay")
     for draft in folder.glob(f".*_{checkpoint}.gz.*.partial"):  # those that a kill left
@@ -1015,7 +1030,7 @@ def save_data(folder: Path, checkpoint: int, steps: Iterable[tuple[tuple, dict]]
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
     require_positive(args, "total_timesteps", "learning_starts", "buffer_size", "batch_size")
     require_positive(args, "learning_rate", "n_step", "target_network_frequency", "patch_size")
     require_positive(args, "checkpoint_every", "eval_episodes", "eval_every", "eval_max_frames")
@@ -1107,7 +1122,7 @@ def set_up(args: Args) -> torch.device:
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.backends.cudnn.benchmark = not args.torch_deterministic
         torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
-        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
         return torch.device("cuda")
 
     if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
@@ -1130,7 +1145,7 @@ def require_memory(size: int, device: torch.device, flags: str) -> None:
     if size > room:
         sys.exit(
             f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}"
+            f" {room / 1e9:.1f}; lower {flags}, or find more memory"
         )
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
@@ -1189,6 +1204,7 @@ class Graphed:
 # --- Plumbing, the same in every script: files and the run folder ---
 
 SCRIPT = Path(__file__).stem
+SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
 FORMAT = 1  # of every file written
 # A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
@@ -1238,10 +1254,6 @@ def load(path: Path) -> dict[str, Any]:
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
-
-
-def sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def make_folder(folder: Path, what: str, option: str) -> None:
@@ -1317,15 +1329,22 @@ class Run:
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
         self.training = False
         self.signal = 0  # the number of the one that asked for a stop
-        self.resources = ExitStack()  # closed when the run stops, fails or finishes
-        try:
+        with ExitStack() as self.resources:  # the lock, the tracking and the signal handlers
             self.open_folder(weights)
             self.open_curves()
-        except BaseException:
-            self.resources.close()
-            raise
-        self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
+            self.handlers = {
+                n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)
+            }
+            for number, handler in self.handlers.items():
+                self.resources.callback(signal.signal, number, handler)
+            self.resources = self.resources.pop_all()  # nothing failed, so keep them
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.resources.close()
 
     def open_folder(self, weights: str) -> None:
         """Takes the folder for this process, and reads what earlier starts left there."""
@@ -1355,6 +1374,8 @@ class Run:
         self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
         self.began = time.time() - self.saved.get("seconds", 0)
         self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+        for draft in self.folder.glob(".*.partial"):  # those that a kill left
+            draft.unlink()
 
     def open_curves(self) -> None:
         if self.args.track:
@@ -1378,8 +1399,10 @@ class Run:
 
         changed = changed_flags(saved["args"], self.flags)
         if not changed and self.flags.keys() - saved["args"].keys():
-            # The script has gained flags since. For the saved run, they had their defaults.
-            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            # The script has gained flags since. For the saved run they had their defaults, except
+            # that the card used to choose bfloat16, so that --bf16 may have either value.
+            before = {"bf16": self.flags.get("bf16")} | saved["args"]
+            kept = {name: x for name, x in before.items() if name in self.flags}
             changed = changed_flags(flags_of(Args(**kept)), self.flags)
         if changed:
             sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
@@ -1387,21 +1410,20 @@ class Run:
 
     def check_hashes(self) -> dict[str, Any]:
         """The hashes of each version of the script that has run here, and of --pretrained."""
-        script = sha256(Path(__file__))
         path = getattr(self.args, "pretrained", None)
-        pretrained = sha256(path) if path else None
+        pretrained = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
         if not self.saved:
-            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+            return {"script_sha256": [SCRIPT_SHA256], "pretrained_sha256": pretrained}
 
         first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
         if first_pretrained not in (None, pretrained):
             sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
         scripts = self.saved.get("script_sha256", [None])
-        if script != scripts[-1]:
+        if scripts[-1] != SCRIPT_SHA256:
             print(
                 f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
             )
-            scripts = [*scripts, script]
+            scripts = [*scripts, SCRIPT_SHA256]
         return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
 
     def read_evaluations(self) -> list[dict[str, Any]]:
@@ -1474,7 +1496,7 @@ class Run:
             if stopping or self.every(self.args.checkpoint_every):
                 self.save_checkpoint(agent, {name: get() for name, get in state.items()})
             if stopping:
-                self.close()
+                self.close_curves()
                 break
         self.training = False
         if self.signal:
@@ -1491,31 +1513,22 @@ class Run:
         """
         self.signal = number
         if not self.training:
-            self.restore_handlers()
             folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
             command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
             print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
             sys.exit(128 + number)
 
-    def restore_handlers(self) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-
-    def close(self) -> None:
-        with self.resources, writing(self.folder):
+    def close_curves(self) -> None:
+        with writing(self.folder):
             self.writer.close()
-
-    def fail(self, message: str) -> NoReturn:
-        self.close()
-        self.restore_handlers()
-        sys.exit(f"\nerror: {message}")
 
     def check(self, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                self.fail(
-                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
-                    " Start a run with a lower --learning-rate"
+                self.close_curves()
+                sys.exit(
+                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
+                    " that. Start a run with a lower --learning-rate"
                 )
 
     def log(self, metrics: dict[str, Any]) -> None:
@@ -1554,15 +1567,14 @@ class Run:
             **self.hashes,
             **outcome,
         }
-        results["earlier_evaluations"] = [  # less any that this one only repeats
-            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
-        ]
+        untimed = {"seconds": None}  # an evaluation that only repeats an earlier one replaces it
+        earlier = [old for old in self.evaluations if old | untimed != results | untimed]
+        results["earlier_evaluations"] = earlier
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results, indent=1).encode() + b"\n")
-        for path in self.checkpoint, *self.folder.glob(".*.partial"):
-            path.unlink(missing_ok=True)
-        self.close()
-        self.restore_handlers()
+        self.checkpoint.unlink(missing_ok=True)
+        self.close_curves()
+        self.resources.close()
         print(f"{summary}\nRun folder: {self.folder}")
 
 

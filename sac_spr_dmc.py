@@ -47,7 +47,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import filelock
 import numpy as np
@@ -95,8 +95,8 @@ OTHER_TASKS = (2, 1e-3)  # our choice
 # VICReg's own weights in equation 8 (Bardes et al., 2022). Its beta is --covariance-weight.
 VARIANCE_WEIGHT = 25  # alpha
 INVARIANCE_WEIGHT = 25  # gamma
-TARGET_STD = 1  # the variance term pushes each feature's standard deviation up to this
-VARIANCE_EPS = 1e-4  # epsilon, under the square root
+TARGET_STD = 1  # gamma in equation 3: the least standard deviation that costs nothing
+VARIANCE_EPS = 1e-4  # epsilon in equation 4
 BARLOW_EPS = 1e-5  # of the batch norm in Barlow Twins' code
 
 # PlayVirtual's code: its losses, its augmentation and its SAC.
@@ -218,7 +218,7 @@ class Args:
 
 
 # --- The paper's equations ---
-# The embeddings z are [..., B, D], and each loss is [...]: one value for each jump. The mask
+# The embeddings z are [..., B, D], and equations 1 to 8 give [...]: one value for each jump. A mask
 # [..., B] says which samples count. No sequence here crosses an episode's end, so it is all ones.
 
 
@@ -280,12 +280,12 @@ def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float
     """VICReg, equation 8."""
     invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
     return (
-        INVARIANCE_WEIGHT * invariance + VARIANCE_WEIGHT * variance + covariance_weight * covariance
+        VARIANCE_WEIGHT * variance + covariance_weight * covariance + INVARIANCE_WEIGHT * invariance
     )
 
 
 def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
-    """The loss matrix L of appendix A.3: 2 - 2 cos, for each sample. [..., B, D] -> [..., B]."""
+    """Appendix A.3's loss matrix L [..., B]. SPR's code has 2 - 2 cos where the paper has -cos."""
     prediction = F.normalize(prediction, dim=-1, eps=NORMALIZE_EPS)
     target = F.normalize(target, dim=-1, eps=NORMALIZE_EPS)
     return (prediction - target).square().sum(dim=-1)
@@ -428,7 +428,7 @@ class Agent(nn.Module):
         self.target_q2 = copy.deepcopy(self.q2).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(ALPHA_START), dtype=torch.float64))
 
-        # The self-supervised networks. As in PlayVirtual's code, the target projector is no copy.
+        # The self-supervised networks. As in PlayVirtual, the target projector starts at random.
         self.forward_model = latent_model(action_dim, args.model_width)
         self.backward_model: nn.Module = nn.Identity()
         if self.variant.cycles:
@@ -504,8 +504,9 @@ class Agent(nn.Module):
         predicted, observed = self.embed(latents[first:], replay, batch.stacks[first:])
         mask = torch.ones_like(predicted[..., 0])
 
-        # 3. Compare them. A new objective gets its branch here.
-        if objective == "byol":  # a sum over k, as in PlayVirtual's code
+        # 3. Compare them. A new objective gets its branch here. None has a weight: under an Adam
+        # of its own, a constant factor would change little.
+        if objective == "byol":  # in place of equation 9, PlayVirtual's plain sum over k
             loss = byol_loss(predicted, observed).mean(dim=1).sum()
         elif objective == "barlow":
             loss = sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
@@ -554,12 +555,13 @@ class Agent(nn.Module):
         losses["critic"].backward()
         self.critic_optimizer.step()
 
-        # 2. The self-supervised networks and the encoder, on sequences. The code clips twice.
+        # 2. The self-supervised networks and the encoder, on sequences.
         if self.variant.objective != "none":
             sequences = replay.sample(self.args.ssl_batch_size, steps=self.args.jumps)
             terms = ssl_loss(replay, sequences, t)
             self.ssl_optimizer.zero_grad()
             (terms["prediction"] + terms.get("cycle", 0)).backward()
+            # As in PlayVirtual's code, clip the encoder alone, and then everything.
             encoder, models = (group["params"] for group in self.ssl_optimizer.param_groups)
             nn.utils.clip_grad_norm_(encoder, SSL_MAX_GRAD_NORM)
             nn.utils.clip_grad_norm_(encoder + models, SSL_MAX_GRAD_NORM)
@@ -600,55 +602,55 @@ def main(args: Args | None = None) -> None:
     graphed = partial(Graphed, device=device, enabled=args.cudagraphs)
     explore = graphed(lambda obs: agent.act(obs, explore=True))
     exploit = graphed(lambda obs: agent.act(obs, explore=False))
-    update_all = graphed(lambda t: agent.update(replay, True, t))
-    update_without_actor = graphed(lambda t: agent.update(replay, False, t))
+    update_all = graphed(lambda t: agent.update(replay, actors_turn=True, t=t))
+    update_without_actor = graphed(lambda t: agent.update(replay, actors_turn=False, t=t))
     add = graphed(replay.add)
 
-    run = Run(args, args.env_id, device, "model.pt")
-    start_or_resume(run, agent, task, replay, add)
-    if run.owes_evaluation:
-        evaluate_policy(eval_task, exploit, run)
-
-    total = args.total_timesteps
-    losses: dict[str, Tensor] = run.saved.get("losses", {})  # the latest of each
-    steps = run.steps(
-        total, agent, task=task.state_dict, replay=replay.state_dict, losses=losses.copy
-    )
-    for step in steps:  # control steps
-        # 1. Repeat the last action, or choose one and learn.
-        if not task.wants_action():
-            action = task.actions[-1]
-        elif task.agent_steps < args.learning_starts:
-            action = (2 * torch.rand(task.action_dim) - 1).numpy()
-        else:
-            action = explore(task.obs).cpu().numpy()
-            if task.agent_steps % ACTOR_EVERY == 0:
-                losses |= update_all(step)
-            else:
-                losses |= update_without_actor(step)
-            run.check({"an action": action.sum()})  # a NaN must not reach the physics
-
-        # 2. Take the action, while the GPU learns, and store each finished agent step.
-        if task.step(action):
-            add(*task.row)
-        if task.over:
-            length = len(task.actions)
-            run.log({"charts/episodic_return": task.score, "charts/episodic_length": length})
-            task.reset(task.episode + 1)
-            add(*task.row)
-
-        # 3. Measure.
-        if run.every(200):
-            run.log(run.speed() | {"charts/alpha": agent.log_alpha.detach().exp()})
-        if run.every(200) and losses:
-            run.log(losses | {"losses/q_values": mean_q_value(agent, replay)})
-        if run.every(args.eval_every) and run.step < total:
+    with Run(args, args.env_id, device, "model.pt") as run:
+        start_or_resume(run, agent, task, replay, add)
+        if run.owes_evaluation:
             evaluate_policy(eval_task, exploit, run)
 
-    if not run.finished:
-        run.save(run.weights, weights=agent.state_dict(), agent_steps=task.agent_steps)
-    task.env.physics.free()
-    evaluate_task_and_finish(eval_task, exploit, run)
+        total = args.total_timesteps
+        losses: dict[str, Tensor] = run.saved.get("losses", {})  # the latest of each
+        steps = run.steps(
+            total, agent, task=task.state_dict, replay=replay.state_dict, losses=losses.copy
+        )
+        for step in steps:  # control steps
+            # 1. Repeat the last action, or choose one and learn.
+            if not task.wants_action():
+                action = task.actions[-1]
+            elif task.agent_steps < args.learning_starts:
+                action = (2 * torch.rand(task.action_dim) - 1).numpy()
+            else:
+                action = explore(task.obs).cpu().numpy()
+                if task.agent_steps % ACTOR_EVERY == 0:
+                    losses |= update_all(step)
+                else:
+                    losses |= update_without_actor(step)
+                run.check({"an action": action.sum()})  # a NaN must not reach the physics
+
+            # 2. Take the action, while the GPU learns, and store each finished agent step.
+            if task.step(action):
+                add(*task.row)
+            if task.over:
+                length = len(task.actions)
+                run.log({"charts/episodic_return": task.score, "charts/episodic_length": length})
+                task.reset(task.episode + 1)
+                add(*task.row)
+
+            # 3. Measure.
+            if run.every(200):
+                run.log(run.speed() | {"charts/alpha": agent.log_alpha.detach().exp()})
+            if run.every(200) and losses:
+                run.log(losses | {"losses/q_values": mean_q_value(agent, replay)})
+            if run.every(args.eval_every) and run.step < total:
+                evaluate_policy(eval_task, exploit, run)
+
+        if not run.finished:
+            run.save(run.weights, weights=agent.state_dict(), protocol=protocol_of(task, run))
+        task.env.physics.free()
+        evaluate_task_and_finish(eval_task, exploit, run)
 
 
 def start_or_resume(
@@ -698,7 +700,11 @@ class ReplayBuffer(nn.Module):
         self.count.add_(1)
 
     def can_end(self, steps: int) -> Tensor:
-        """Whether a stretch of so many agent steps can end at each row."""
+        """Whether a stretch of so many agent steps can end at each row.
+
+        For 1 step, a row of age 0 cannot. One of age 2 needs the 2 rows back to its reset, and any
+        older one needs 3: the step before, and the rest of that stack.
+        """
         oldest = (self.count - self.capacity).clamp(min=0)
         rows = torch.arange(self.capacity, device=self.count.device)
         older_rows = (rows - oldest) % self.capacity  # those that the ring still holds
@@ -749,7 +755,7 @@ def crop_and_scale(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
 
 def random_intensity(pixels: Tensor) -> Tensor:
     """Scales each sample of [N, C, H, H] from 0 .. 255 to about 0 .. 1, in place."""
-    noise = torch.randn(len(pixels), 1, 1, 1, device=pixels.device).clamp(-2, 2)
+    noise = torch.randn(len(pixels), 1, 1, 1, device=pixels.device).clamp(-2, 2)  # as in SPR's code
     return pixels.mul_((1 + INTENSITY * noise) / 255)
 
 
@@ -772,7 +778,7 @@ def orthogonal(layer: nn.Module) -> None:
         nn.init.zeros_(layer.weight)
         nn.init.zeros_(layer.bias)
         centre_tap = layer.weight.data[:, :, 1, 1]
-        centre_tap.copy_(nn.init.orthogonal_(centre_tap, gain=2**0.5))
+        nn.init.orthogonal_(centre_tap, gain=2**0.5)  # the gain for a ReLU
 
 
 def parameters_of(*modules: nn.Module) -> list[nn.Parameter]:
@@ -852,7 +858,7 @@ def task_name(text: str) -> str:
 
 
 def load_task(env_id: str) -> Any:
-    """dm_control's environment, which has rendered once, and on it the name of its renderer."""
+    """Loads the task, renders once to see that it can, and sets env.renderer."""
     with rendering():
         from dm_control import suite
         from OpenGL import GL  # which dm_control brings
@@ -873,7 +879,7 @@ class Task:
         self.env = load_task(args.env_id)
         self.renderer = getattr(self.env, "renderer", "an unknown renderer")
         spec = self.env.action_spec()
-        bounded = spec.maximum < 1e9
+        bounded = spec.maximum < 1e9  # MuJoCo writes no limit as 1e10
         self.low = np.where(bounded, spec.minimum, -1)
         self.high = np.where(bounded, spec.maximum, 1)
         self.action_dim = spec.shape[0]
@@ -955,6 +961,16 @@ def evaluate_policy(task: Task, act: Callable, run: "Run") -> list[float]:
     return returns
 
 
+def protocol_of(task: Task, run: "Run") -> dict[str, Any]:
+    return {
+        "gl_backend": os.environ.get("MUJOCO_GL"),
+        "gl_renderer": task.renderer,
+        "action_repeat": run.args.repeat,
+        "control_steps": run.step,
+        "agent_steps": task.agent_steps,
+    }
+
+
 def evaluate_task_and_finish(task: Task, act: Callable, run: "Run") -> None:
     args = run.args
     returns = evaluate_policy(task, act, run)
@@ -964,13 +980,7 @@ def evaluate_task_and_finish(task: Task, act: Callable, run: "Run") -> None:
         milliseconds = round(1000 * task.env.control_timestep() * args.repeat)
         save_gif(run.folder / "video.gif", frames, max(milliseconds, 20))  # viewers go no faster
     task.env.physics.free()
-    protocol = {
-        "gl_backend": os.environ.get("MUJOCO_GL"),
-        "gl_renderer": task.renderer,
-        "action_repeat": args.repeat,
-        "control_steps": run.step,
-        "agent_steps": load(run.weights).get("agent_steps"),  # the oldest files lack it
-    }
+    protocol = load(run.weights).get("protocol")  # that of training; the oldest files lack it
     summary = f"Mean return over {args.eval_episodes} episodes: {np.mean(returns):.1f}"
     run.finish(summary, ["dm_control", "mujoco"], protocol=protocol, returns=returns)
 
@@ -995,7 +1005,7 @@ def mean_q_value(agent: Agent, replay: ReplayBuffer) -> Tensor:
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
     args.run_dir = as_path(args.run_dir)
     if not args.exp_name:
         args.exp_name = f"sac-{args.ssl}"
@@ -1007,7 +1017,7 @@ def check_args(args: Args) -> None:
     require_positive(args, "checkpoint_every", "eval_every", "eval_episodes")
     require_positive(args, "seed", "barlow_lambda", "covariance_weight", or_zero=True)
     require_positive(args, "gamma", or_zero=True, most=1)
-    if not 15 <= args.image_size <= 400:
+    if not 15 <= args.image_size <= 400:  # four convolutions, and MuJoCo's 480 rows
         raise ValueError("--image-size must be at least 15 and at most 400")
     if args.jumps > min(args.learning_starts, EPISODE // args.repeat):
         raise ValueError("--jumps must fit in --learning-starts, and in an episode")
@@ -1083,7 +1093,7 @@ def set_up(args: Args) -> torch.device:
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.backends.cudnn.benchmark = not args.torch_deterministic
         torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
-        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
         return torch.device("cuda")
 
     if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
@@ -1106,7 +1116,7 @@ def require_memory(size: int, device: torch.device, flags: str) -> None:
     if size > room:
         sys.exit(
             f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}"
+            f" {room / 1e9:.1f}; lower {flags}, or find more memory"
         )
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
@@ -1165,6 +1175,7 @@ class Graphed:
 # --- Plumbing, the same in every script: files and the run folder ---
 
 SCRIPT = Path(__file__).stem
+SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
 FORMAT = 1  # of every file written
 # A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
@@ -1214,10 +1225,6 @@ def load(path: Path) -> dict[str, Any]:
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
-
-
-def sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def make_folder(folder: Path, what: str, option: str) -> None:
@@ -1293,15 +1300,22 @@ class Run:
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
         self.training = False
         self.signal = 0  # the number of the one that asked for a stop
-        self.resources = ExitStack()  # closed when the run stops, fails or finishes
-        try:
+        with ExitStack() as self.resources:  # the lock, the tracking and the signal handlers
             self.open_folder(weights)
             self.open_curves()
-        except BaseException:
-            self.resources.close()
-            raise
-        self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
+            self.handlers = {
+                n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)
+            }
+            for number, handler in self.handlers.items():
+                self.resources.callback(signal.signal, number, handler)
+            self.resources = self.resources.pop_all()  # nothing failed, so keep them
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.resources.close()
 
     def open_folder(self, weights: str) -> None:
         """Takes the folder for this process, and reads what earlier starts left there."""
@@ -1331,6 +1345,8 @@ class Run:
         self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
         self.began = time.time() - self.saved.get("seconds", 0)
         self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+        for draft in self.folder.glob(".*.partial"):  # those that a kill left
+            draft.unlink()
 
     def open_curves(self) -> None:
         if self.args.track:
@@ -1354,8 +1370,10 @@ class Run:
 
         changed = changed_flags(saved["args"], self.flags)
         if not changed and self.flags.keys() - saved["args"].keys():
-            # The script has gained flags since. For the saved run, they had their defaults.
-            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            # The script has gained flags since. For the saved run they had their defaults, except
+            # that the card used to choose bfloat16, so that --bf16 may have either value.
+            before = {"bf16": self.flags.get("bf16")} | saved["args"]
+            kept = {name: x for name, x in before.items() if name in self.flags}
             changed = changed_flags(flags_of(Args(**kept)), self.flags)
         if changed:
             sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
@@ -1363,21 +1381,20 @@ class Run:
 
     def check_hashes(self) -> dict[str, Any]:
         """The hashes of each version of the script that has run here, and of --pretrained."""
-        script = sha256(Path(__file__))
         path = getattr(self.args, "pretrained", None)
-        pretrained = sha256(path) if path else None
+        pretrained = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
         if not self.saved:
-            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+            return {"script_sha256": [SCRIPT_SHA256], "pretrained_sha256": pretrained}
 
         first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
         if first_pretrained not in (None, pretrained):
             sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
         scripts = self.saved.get("script_sha256", [None])
-        if script != scripts[-1]:
+        if scripts[-1] != SCRIPT_SHA256:
             print(
                 f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
             )
-            scripts = [*scripts, script]
+            scripts = [*scripts, SCRIPT_SHA256]
         return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
 
     def read_evaluations(self) -> list[dict[str, Any]]:
@@ -1450,7 +1467,7 @@ class Run:
             if stopping or self.every(self.args.checkpoint_every):
                 self.save_checkpoint(agent, {name: get() for name, get in state.items()})
             if stopping:
-                self.close()
+                self.close_curves()
                 break
         self.training = False
         if self.signal:
@@ -1467,31 +1484,22 @@ class Run:
         """
         self.signal = number
         if not self.training:
-            self.restore_handlers()
             folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
             command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
             print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
             sys.exit(128 + number)
 
-    def restore_handlers(self) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-
-    def close(self) -> None:
-        with self.resources, writing(self.folder):
+    def close_curves(self) -> None:
+        with writing(self.folder):
             self.writer.close()
-
-    def fail(self, message: str) -> NoReturn:
-        self.close()
-        self.restore_handlers()
-        sys.exit(f"\nerror: {message}")
 
     def check(self, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                self.fail(
-                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
-                    " Start a run with a lower --learning-rate"
+                self.close_curves()
+                sys.exit(
+                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
+                    " that. Start a run with a lower --learning-rate"
                 )
 
     def log(self, metrics: dict[str, Any]) -> None:
@@ -1530,15 +1538,14 @@ class Run:
             **self.hashes,
             **outcome,
         }
-        results["earlier_evaluations"] = [  # less any that this one only repeats
-            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
-        ]
+        untimed = {"seconds": None}  # an evaluation that only repeats an earlier one replaces it
+        earlier = [old for old in self.evaluations if old | untimed != results | untimed]
+        results["earlier_evaluations"] = earlier
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results, indent=1).encode() + b"\n")
-        for path in self.checkpoint, *self.folder.glob(".*.partial"):
-            path.unlink(missing_ok=True)
-        self.close()
-        self.restore_handlers()
+        self.checkpoint.unlink(missing_ok=True)
+        self.close_curves()
+        self.resources.close()
         print(f"{summary}\nRun folder: {self.folder}")
 
 

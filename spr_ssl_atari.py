@@ -47,7 +47,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import ale_py
 import filelock
@@ -74,6 +74,7 @@ class Variant(NamedTuple):
     covariance_weight: float = 0.0
 
 
+# SPR's code replays 64 samples a step, so appendix H's batch of 64 means one update a step.
 # The weights of Barlow Twins and VICReg, and High's covariance, are ours: the paper gives none.
 # fmt: off
 VARIANTS = {
@@ -94,8 +95,8 @@ VARIANTS = {
 # VICReg's own weights in equation 8 (Bardes et al., 2022). Its beta is --covariance-weight.
 VARIANCE_WEIGHT = 25  # alpha
 INVARIANCE_WEIGHT = 25  # gamma
-TARGET_STD = 1  # the variance term pushes each feature's standard deviation up to this
-VARIANCE_EPS = 1e-4  # epsilon, under the square root
+TARGET_STD = 1  # gamma in equation 3: the least standard deviation that costs nothing
+VARIANCE_EPS = 1e-4  # epsilon in equation 4
 BARLOW_EPS = 1e-5  # of the batch norm in Barlow Twins' code
 
 # SPR's code (Schwarzer et al., 2021): its loss, its augmentation and its Rainbow.
@@ -125,7 +126,7 @@ class Args:
     """SPR on Atari 100k, with a choice of self-supervised loss."""
 
     ssl: Literal[tuple(VARIANTS)] = "byol"  # type: ignore[valid-type]
-    """byol is SPR; naked lacks its terminal mask (-non) and priority weights (-prio); Table 3"""
+    """byol is SPR; naked has no terminal mask or priority weights, which -non and -prio add"""
     env_id: str = "PongNoFrameskip-v4"
     """the game, in any usual spelling"""
     exp_name: str = ""
@@ -226,8 +227,8 @@ class Args:
 
 
 # --- The paper's equations ---
-# The embeddings z are [..., B, D], and each loss is [...]: one value for each jump. A mask
-# [..., B] of zeros and ones says which samples count.
+# The embeddings z are [..., B, D], and equations 1 to 8 give [...]: one value for each jump. A mask
+# [..., B] of zeros and ones says which samples count. Equation 11 is in benchmark/report.py.
 
 
 def barlow_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, barlow_lambda: float) -> Tensor:
@@ -288,19 +289,22 @@ def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float
     """VICReg, equation 8."""
     invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
     return (
-        INVARIANCE_WEIGHT * invariance + VARIANCE_WEIGHT * variance + covariance_weight * covariance
+        VARIANCE_WEIGHT * variance + covariance_weight * covariance + INVARIANCE_WEIGHT * invariance
     )
 
 
 def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
-    """The loss matrix L of appendix A.3: 2 - 2 cos, for each sample. [..., B, D] -> [..., B]."""
+    """Appendix A.3's loss matrix L [..., B]. SPR's code has 2 - 2 cos where the paper has -cos."""
     prediction = F.normalize(prediction, dim=-1, eps=NORMALIZE_EPS)
     target = F.normalize(target, dim=-1, eps=NORMALIZE_EPS)
     return (prediction - target).square().sum(dim=-1)
 
 
 def spr_loss(losses: Tensor, mask: Tensor, weights: Tensor) -> Tensor:
-    """Equation 9: the mean of L [K, B] under the terminal mask M and the weights omega [B]."""
+    """Equation 9: the mean of L [K, B] under the terminal mask M and the weights omega [B].
+
+    As in SPR's code, omega's largest value is 1, not its sum; lambda is 0; gamma is --ssl-weight.
+    """
     return (losses * mask * weights).mean()
 
 
@@ -387,7 +391,8 @@ class QNetwork(nn.Module):
 
     def head(self, h: Tensor) -> Tensor:  # [B, 64, 7, 7] -> log-probabilities [B, A, Z]
         x = h.flatten(1)
-        x = x.detach().lerp(x, 0.5**0.5)  # the same value, with the gradient scaled by 1 / sqrt 2
+        # The same value, with its gradient over sqrt 2, for two streams (Wang et al., 2016).
+        x = x.detach().lerp(x, 0.5**0.5)
         return dueling(self.value(x), self.advantage(x))
 
     def project(self, h: Tensor) -> Tensor:  # [N, 64, 7, 7] -> [N, D]
@@ -456,7 +461,7 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
-        """Greedy, under the noise that the latest update left: uint8 [B, STACK, 84, 84] -> [B]."""
+        """Greedy; in training, under the last update's noise: uint8 [B, STACK, 84, 84] -> [B]."""
         return greedy(self.online(obs / 255), self.atoms)
 
     def rl_loss(self, h: Tensor, replay: "ReplayBuffer", batch: Batch) -> tuple[Tensor, Tensor]:
@@ -522,7 +527,7 @@ class Agent(nn.Module):
         draw_noise(self.online)
         losses, kl = self.loss_fn(replay, batch)
 
-        # 2. Descend. As in SPR's code, two networks are clipped apart; the predictor is not.
+        # 2. Descend. SPR's code clips the Q network and the transition model, each on its own.
         self.optimizer.zero_grad()
         losses["total"].backward()
         losses["grad_norm"] = nn.utils.clip_grad_norm_(self.online.parameters(), MAX_GRAD_NORM)
@@ -558,46 +563,49 @@ def main(args: Args | None = None) -> None:
     add = Graphed(replay.add, device, args.cudagraphs)
     update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
 
-    run = Run(args, args.env_id, device, "model.pt")
-    resume(run, agent, game, replay, add)
+    with Run(args, args.env_id, device, "model.pt") as run:
+        resume(run, agent, game, replay, add)
 
-    start = args.learning_starts
-    total = args.total_timesteps
-    random_actions = np.random.default_rng(args.seed).integers(agent.actions, size=start + 1)
-    losses: dict[str, Tensor] = {}
-    for step in run.steps(total, agent, game=game.state_dict, replay=replay.state_dict):
-        # 1. Choose an action. The noisy layers do the exploring.
-        action = int(random_actions[step] if step <= start else act(game.obs[None]))
+        start = args.learning_starts
+        total = args.total_timesteps
+        random_actions = np.random.default_rng(args.seed).integers(agent.actions, size=start + 1)
+        losses: dict[str, Tensor] = {}
+        for step in run.steps(total, agent, game=game.state_dict, replay=replay.state_dict):
+            # 1. Choose an action. The noisy layers do the exploring.
+            if step <= start:  # step `start` acts before the first update
+                action = int(random_actions[step])
+            else:
+                action = int(act(game.obs[None]))
 
-        # 2. Learn. This comes before the emulator's step, which can then run beside the GPU.
-        if step >= start:
-            beta = BETA_START + (1 - BETA_START) * (step - start) / (total - start)
-            for _ in range(args.variant.updates_per_step):
-                losses = update(beta)
+            # 2. Learn. This comes before the emulator's step, which can then run beside the GPU.
+            if step >= start:
+                beta = BETA_START + (1 - BETA_START) * (step - start) / (total - start)
+                for _ in range(args.variant.updates_per_step):
+                    losses = update(beta)
 
-        # 3. Take the action, and store what happened.
-        row, episode = game.step(action)
-        add(*row)
+            # 3. Take the action, and store what happened.
+            row, episode = game.step(action)
+            add(*row)
 
-        # 4. Measure.
-        run.log(episode)
-        if run.every(100):
-            run.log(run.speed())
-        if run.every(100) and losses:
-            run.log(losses | replay_metrics(agent, replay))
-        if run.every(10_000):  # as in Figures 4 to 7
-            run.log(agent.diagnostics(replay))
-        if args.eval_every and run.every(args.eval_every) and run.step < total:
-            evaluate_midway(agent, run)
+            # 4. Measure.
+            run.log(episode)
+            if run.every(100):
+                run.log(run.speed())
+            if run.every(100) and losses:
+                run.log(losses | replay_metrics(agent, replay))
+            if run.every(10_000):  # as in Figures 4 to 6
+                run.log(agent.diagnostics(replay))
+            if args.eval_every and run.every(args.eval_every) and run.step < total:
+                evaluate_midway(agent, run)
 
-    if not run.finished:
-        run.save(
-            run.weights,
-            weights=agent.online.state_dict(),
-            transition=agent.transition.state_dict(),
-            predictor=agent.predictor.state_dict(),
-        )
-    evaluate_and_finish(agent, run)
+        if not run.finished:
+            run.save(
+                run.weights,
+                weights=agent.online.state_dict(),
+                transition=agent.transition.state_dict(),
+                predictor=agent.predictor.state_dict(),
+            )
+        evaluate_and_finish(agent, run)
 
 
 # --- Replay and augmentation ---
@@ -631,9 +639,9 @@ class ReplayBuffer(nn.Module):
         self.rewards[row] = reward
         self.dones[row] = done.long()
 
-        # This row has no future yet, and the next three have lost a frame of their stacks.
+        # This row has no future yet, and the next three (row - t) have lost a frame of their stack.
         self.priorities.index_fill_(0, (row - self.times[:STACK]) % self.capacity, 0)
-        # An earlier row's future is now complete. It starts with priority 1, as in SPR's code.
+        # An earlier row, if there is one, now has its future. SPR's code gives it priority 1.
         complete = (row - self.horizon) % self.capacity
         self.priorities[complete] = (self.count >= self.horizon).float()
         self.count += 1
@@ -651,7 +659,7 @@ class ReplayBuffer(nn.Module):
     def stack_at(self, rows: Tensor) -> Tensor:
         """The rows of the frames in the observation that ends at each row: [...] -> [..., STACK].
 
-        With done at row 7, the stack at row 9 is blank up to rows 8 and 9.
+        With done at row 7, the stack at row 9 is [blank, blank, 8, 9].
         """
         stack = (rows[..., None] + self.times[:STACK]) % self.capacity
         dones = self.dones[stack]
@@ -667,7 +675,8 @@ class ReplayBuffer(nn.Module):
         terminals_so_far = dones.cumsum(dim=1)
 
         # The n-step return includes a terminal step's reward, and nothing after it.
-        alive = terminals_so_far - dones == 0
+        terminals_before = terminals_so_far - dones
+        alive = terminals_before == 0
         returns = (self.rewards[future[:, :n]] * alive[:, :n] * self.gammas).sum(dim=1)
         if self.args.bootstrap_through_terminals:  # the official code looks at t = 0 only
             bootstraps = dones[:, 0] == 0
@@ -700,7 +709,9 @@ class ReplayBuffer(nn.Module):
         buffer. With a side of 92, row 1 shifted by (2, 3) has its corner at (92 + 2) * 92 + 3.
         """
         side = self.frames.shape[-1]
-        places = self.frames.numel() - 83 * side - 83
+        places = self.frames.numel() - (84 - 1) * (
+            side + 1
+        )  # the last window ends at the last byte
         crops = self.frames.as_strided((places, 84, 84), (1, side, 1))
         corners = (stacks * side + shifts[:, :1]) * side + shifts[:, 1:]  # [N, STACK]
         pixels = crops.index_select(0, corners.flatten()).unflatten(0, corners.shape)
@@ -721,7 +732,7 @@ def augment(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
 
 def random_intensity(pixels: Tensor) -> Tensor:
     """Scales each sample of [N, C, H, H] from 0 .. 255 to about 0 .. 1, in place."""
-    noise = torch.randn(len(pixels), 1, 1, 1, device=pixels.device).clamp(-2, 2)
+    noise = torch.randn(len(pixels), 1, 1, 1, device=pixels.device).clamp(-2, 2)  # as in SPR's code
     return pixels.mul_((1 + INTENSITY * noise) / 255)
 
 
@@ -912,7 +923,7 @@ def play(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator
 
 def start_game(args: Args, seed: int) -> tuple[gym.vector.VectorEnv, np.ndarray]:
     """One evaluation game in an emulator of its own, and its first observation."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {}  # none by default, so that a stand-in game need take none
     if args.sticky_actions:
         options["repeat_action_probability"] = STICKY
     if args.eval_max_frames != MAX_FRAMES:
@@ -929,14 +940,20 @@ def evaluate(
     rng = np.random.default_rng(args.seed)
     seeds = int(rng.integers(2**30)) + np.arange(args.eval_episodes)
     returns = [0.0] * args.eval_episodes
+    envs = []
+    playing = {}  # the observation of each game that is not over
     capped = 0
     frames = 0
     bar = tqdm(
         desc="evaluating", total=len(seeds), unit="game", leave=False, miniters=0, mininterval=1
     )
     with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        envs, first_obs = zip(*pool.map(partial(start_game, args), seeds.tolist()), strict=True)
-        playing = dict(enumerate(first_obs))  # the observation of each game that is not over
+        for i, (env, obs) in enumerate(pool.map(partial(start_game, args), seeds.tolist())):
+            envs.append(env)
+            playing[i] = obs
+            if run and run.signal:  # starting a hundred emulators takes a while too
+                pool.shutdown(cancel_futures=True)
+                break
         while playing and not (run and run.signal):
             games = list(playing)
             actions = play(agent, np.stack(list(playing.values())), epsilon, rng)
@@ -996,11 +1013,12 @@ def record_video(agent: Agent, args: Args, path: Path) -> None:
     obs: Any = env.reset(seed=args.seed)[0]
     frames: list[Any] = []
     over = False
-    while not over and len(frames) < 4500:
+    steps_per_second = 60 // FRAME_SKIP
+    while not over and len(frames) < 5 * 60 * steps_per_second:
         frames.append(env.render())
         action = play(agent, obs[None], EVAL_EPSILON, rng)[0]
         obs, _, over, _, _ = env.step(action)
-    save_gif(path, frames, milliseconds=70)
+    save_gif(path, frames, milliseconds=round(1000 // steps_per_second, -1))  # GIF counts in tens
 
 
 def save_gif(path: Path, frames: list[Any], milliseconds: int) -> None:
@@ -1046,7 +1064,7 @@ def ranks_and_dormant_units(
     network: QNetwork, replay: ReplayBuffer, threshold: float
 ) -> dict[str, Tensor]:
     """Of the encoder's output and the head's two hidden layers, with no noise or augmentation."""
-    chunks = spread_rows(replay, most=2048).split(256)
+    chunks = spread_rows(replay, most=2048).split(256)  # our number, which bounds the rank
     h = torch.cat([network.encoder(replay.plain_obs(rows)) for rows in chunks])
     value, advantage = network.project(h).relu().chunk(2, dim=1)
     metrics = {}
@@ -1060,7 +1078,7 @@ def ranks_and_dormant_units(
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
     args.env_id = f"{game_name(args.env_id)}NoFrameskip-v4"
     args.run_dir = as_path(args.run_dir)
     if args.eval_max_frames is None:
@@ -1153,7 +1171,7 @@ def set_up(args: Args) -> torch.device:
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.backends.cudnn.benchmark = not args.torch_deterministic
         torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
-        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
         return torch.device("cuda")
 
     if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
@@ -1176,7 +1194,7 @@ def require_memory(size: int, device: torch.device, flags: str) -> None:
     if size > room:
         sys.exit(
             f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}"
+            f" {room / 1e9:.1f}; lower {flags}, or find more memory"
         )
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
@@ -1235,6 +1253,7 @@ class Graphed:
 # --- Plumbing, the same in every script: files and the run folder ---
 
 SCRIPT = Path(__file__).stem
+SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
 FORMAT = 1  # of every file written
 # A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
@@ -1284,10 +1303,6 @@ def load(path: Path) -> dict[str, Any]:
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
-
-
-def sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def make_folder(folder: Path, what: str, option: str) -> None:
@@ -1363,15 +1378,22 @@ class Run:
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
         self.training = False
         self.signal = 0  # the number of the one that asked for a stop
-        self.resources = ExitStack()  # closed when the run stops, fails or finishes
-        try:
+        with ExitStack() as self.resources:  # the lock, the tracking and the signal handlers
             self.open_folder(weights)
             self.open_curves()
-        except BaseException:
-            self.resources.close()
-            raise
-        self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
+            self.handlers = {
+                n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)
+            }
+            for number, handler in self.handlers.items():
+                self.resources.callback(signal.signal, number, handler)
+            self.resources = self.resources.pop_all()  # nothing failed, so keep them
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.resources.close()
 
     def open_folder(self, weights: str) -> None:
         """Takes the folder for this process, and reads what earlier starts left there."""
@@ -1401,6 +1423,8 @@ class Run:
         self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
         self.began = time.time() - self.saved.get("seconds", 0)
         self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+        for draft in self.folder.glob(".*.partial"):  # those that a kill left
+            draft.unlink()
 
     def open_curves(self) -> None:
         if self.args.track:
@@ -1424,8 +1448,10 @@ class Run:
 
         changed = changed_flags(saved["args"], self.flags)
         if not changed and self.flags.keys() - saved["args"].keys():
-            # The script has gained flags since. For the saved run, they had their defaults.
-            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            # The script has gained flags since. For the saved run they had their defaults, except
+            # that the card used to choose bfloat16, so that --bf16 may have either value.
+            before = {"bf16": self.flags.get("bf16")} | saved["args"]
+            kept = {name: x for name, x in before.items() if name in self.flags}
             changed = changed_flags(flags_of(Args(**kept)), self.flags)
         if changed:
             sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
@@ -1433,21 +1459,20 @@ class Run:
 
     def check_hashes(self) -> dict[str, Any]:
         """The hashes of each version of the script that has run here, and of --pretrained."""
-        script = sha256(Path(__file__))
         path = getattr(self.args, "pretrained", None)
-        pretrained = sha256(path) if path else None
+        pretrained = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
         if not self.saved:
-            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+            return {"script_sha256": [SCRIPT_SHA256], "pretrained_sha256": pretrained}
 
         first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
         if first_pretrained not in (None, pretrained):
             sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
         scripts = self.saved.get("script_sha256", [None])
-        if script != scripts[-1]:
+        if scripts[-1] != SCRIPT_SHA256:
             print(
                 f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
             )
-            scripts = [*scripts, script]
+            scripts = [*scripts, SCRIPT_SHA256]
         return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
 
     def read_evaluations(self) -> list[dict[str, Any]]:
@@ -1520,7 +1545,7 @@ class Run:
             if stopping or self.every(self.args.checkpoint_every):
                 self.save_checkpoint(agent, {name: get() for name, get in state.items()})
             if stopping:
-                self.close()
+                self.close_curves()
                 break
         self.training = False
         if self.signal:
@@ -1537,31 +1562,22 @@ class Run:
         """
         self.signal = number
         if not self.training:
-            self.restore_handlers()
             folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
             command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
             print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
             sys.exit(128 + number)
 
-    def restore_handlers(self) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-
-    def close(self) -> None:
-        with self.resources, writing(self.folder):
+    def close_curves(self) -> None:
+        with writing(self.folder):
             self.writer.close()
-
-    def fail(self, message: str) -> NoReturn:
-        self.close()
-        self.restore_handlers()
-        sys.exit(f"\nerror: {message}")
 
     def check(self, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                self.fail(
-                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
-                    " Start a run with a lower --learning-rate"
+                self.close_curves()
+                sys.exit(
+                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
+                    " that. Start a run with a lower --learning-rate"
                 )
 
     def log(self, metrics: dict[str, Any]) -> None:
@@ -1600,15 +1616,14 @@ class Run:
             **self.hashes,
             **outcome,
         }
-        results["earlier_evaluations"] = [  # less any that this one only repeats
-            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
-        ]
+        untimed = {"seconds": None}  # an evaluation that only repeats an earlier one replaces it
+        earlier = [old for old in self.evaluations if old | untimed != results | untimed]
+        results["earlier_evaluations"] = earlier
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results, indent=1).encode() + b"\n")
-        for path in self.checkpoint, *self.folder.glob(".*.partial"):
-            path.unlink(missing_ok=True)
-        self.close()
-        self.restore_handlers()
+        self.checkpoint.unlink(missing_ok=True)
+        self.close_curves()
+        self.resources.close()
         print(f"{summary}\nRun folder: {self.folder}")
 
 

@@ -9,7 +9,7 @@
 
 VICReg makes two augmented views of a frame stack agree, while every feature keeps its variance and
 stays uncorrelated with the others. TOV-VICReg adds temporal order verification: a linear classifier
-must tell whether the stack and its two neighbours are in order. The result is encoder.pt.
+must tell whether the stack and its two neighbours have been shuffled. The result is encoder.pt.
 
 Goulao and Oliveira, "Pretraining the Vision Transformer using self-supervised methods for vision
 based Deep Reinforcement Learning", https://arxiv.org/abs/2209.10901
@@ -50,7 +50,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import ale_py
 import filelock
@@ -69,22 +69,25 @@ from tqdm import tqdm
 
 # --- Settings: those of the paper's appendix, or else of the authors' code (mgoulao/TOV-VICReg) ---
 
-# Each method, and its peak learning rate for a batch of 256 (Tables 6, 5, 3 and 4).
+# Each method's learning rate (Tables 6, 5, 3 and 4), which its code scales by batch size / 256.
+# The authors released no code for the baselines, so we give them TOV-VICReg's epochs and batch.
 BASE_RATES = {"tov-vicreg": 0.2, "vicreg": 0.2, "dino": 5e-4, "moco": 0.6}
 WARM_UP = 0.2  # the share of the run over which the rate rises: 2 epochs of 10 in the authors' code
 
-# Tables 5 and 6, and Listing 1.
+# Tables 5 and 6, and Listing 1. Table 4 gives MoCo the same weight decay.
 EXPANDER_WIDTHS = (1024, 1024, 1024)
 WEIGHT_DECAY = 1e-6
-TARGET_STD = 1  # the variance term pushes each feature's standard deviation up to this
-VARIANCE_EPS = 1e-4  # epsilon, under the square root
+TARGET_STD = 1  # gamma in equation 3: the least standard deviation that costs nothing
+VARIANCE_EPS = 1e-4  # epsilon in equation 4
 
 # LARS, as in VICReg's code.
 LARS_MOMENTUM = 0.9
 LARS_TRUST = 0.001  # a matrix's step, as a share of its norm
 
-# The environment (appendix G), which is played only without --data.
+# Listing 3.
 STACK = 3  # frames in an observation
+
+# The usual Atari protocol, for play without --data.
 FRAME_SKIP = 4  # emulator frames in an agent step
 NOOP_MAX = 30  # a game starts with up to so many idle frames
 MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
@@ -118,7 +121,7 @@ class Args:
     games: tuple[str, ...] = ()
     """the games (default: all in --data, or else the paper's ten)"""
     checkpoints: tuple[int, ...] = ()
-    """the files of each game (default: 1, 25 and the last where there is a 25, or else all)"""
+    """the files of each game (default: 1, 25 and the last; all of them if there is no 25)"""
     max_frames: int | None = None
     """rows read from each file (default: 100,000; without --data, 10,000 frames a game)"""
     exp_name: str = ""
@@ -151,12 +154,12 @@ class Args:
     covariance_weight: float | None = None
     """Tables 5 and 6 (default: 10, or 1 for plain VICReg)"""
     temporal_weight: float = 0.1
-    """the order classifier's weight, from the authors' launch script"""
+    """from the authors' launch script, as the paper gives none; its other weights are 10"""
     neighbour_distance: int = 3
     """frames from a stack to its neighbours: 3 in the authors' code, 1 in Listing 1"""
 
     bf16: bool = False
-    """run the encoder in bfloat16 on a GPU that has it: faster, but coarser than the authors'"""
+    """run the encoder in bfloat16 on a GPU that has it; coarser than the authors' float16"""
     recompute: bool | None = None
     """save memory by running the ViT twice (default: on a CPU, and on a GPU too small otherwise)"""
     track: bool = False
@@ -188,9 +191,12 @@ class Args:
 
 
 # --- The losses of Listing 1 ---
-# Its sim_loss is invariance_term, std_loss variance_term, cov_loss covariance_term and temp_loss
-# temporal_loss. It numbers no equations: the numbers here are those of arXiv 2410.17428, appendix
-# A.2. The embeddings z are [B, D]. The mask [B] says which samples count, and here is all ones.
+#   sim_loss   invariance_term
+#   std_loss   variance_term. The listing sums the two views; the authors' code, and we, average.
+#   cov_loss   covariance_term
+#   temp_loss  temporal_loss
+# VICReg's functions are those of spr_ssl_atari.py, with the equation numbers of its paper, and
+# its mask [B] of the samples that count, which here is all ones. The embeddings z are [B, D].
 
 
 def variance_term(z: Tensor, mask: Tensor) -> Tensor:
@@ -276,7 +282,7 @@ class TOVVICReg(nn.Module):
         self.temporal = args.ssl == "tov-vicreg"
         self.backbone = encoder  # what encoder.pt keeps
         self.projector = mlp(features, *EXPANDER_WIDTHS, bias=True)  # the expander
-        if self.temporal:
+        if self.temporal:  # one logit, as in the authors' code; Listing 1 says "Dx6"
             self.temporal_order_predictor = nn.Sequential(nn.Linear(3 * features, 1))
             orders = torch.tensor(list(itertools.permutations(range(3))))  # (0, 1, 2) comes first
             self.permutations = nn.Buffer(orders, persistent=False)
@@ -293,8 +299,8 @@ class TOVVICReg(nn.Module):
     def order_loss(self, u: Tensor, p: Tensor) -> dict[str, Tensor]:
         """Shuffles each sample's three representations, and asks whether it has.
 
-        u [B, 3, F] is Listing 1's c, and p [B] its shuffle_indexes. With p = 3, the order is
-        (1, 2, 0): the previous stack, the next and then the stack itself.
+        u [B, 3, F] is Listing 1's c, not its u, and p [B] is its shuffle_indexes. Unshuffled, at
+        p = 0, the order is the stack, the previous one, the next. At p = 3 it is (1, 2, 0).
         """
         order = self.permutations[p]  # [B, 3]
         shuffled = u.gather(dim=1, index=order[..., None].expand_as(u))
@@ -308,9 +314,8 @@ class TOVVICReg(nn.Module):
     def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The losses, and the first view's representations and embeddings."""
         # 1. Compute the representations y of all views, in one pass.
-        y_a, y_b, *y_neighbours = encode(self.backbone, torch.cat(views), self.args).chunk(
-            len(views)
-        )
+        y = encode(self.backbone, torch.cat(views), self.args)
+        y_a, y_b, *y_neighbours = y.chunk(len(views))
 
         # 2. Compute the embeddings z of the stack's two views, each with its own batch statistics.
         z_a = self.projector(y_a)
@@ -333,7 +338,8 @@ class TOVVICReg(nn.Module):
         return LARS(self.parameters())
 
     def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
-        floor = 0.0 if self.temporal else 0.001 * self.args.peak_rate  # as each one's code has it
+        # TOV-VICReg's code ends at 0, and VICReg's at a thousandth of the peak.
+        floor = 0.0 if self.temporal else 0.001 * self.args.peak_rate
         optimizer.param_groups[0]["lr"] = scheduled_rate(self.args, epoch, floor)
         optimizer.step()
 
@@ -428,37 +434,37 @@ def main(args: Args | None = None) -> None:
     update = Graphed(agent.update, device, args.cudagraphs)  # on a GPU, one replayed CUDA graph
 
     name = args.games[0] if len(args.games) == 1 else f"{len(args.games)}-games"
-    run = Run(args, name, device, "encoder.pt")
-    metrics = run.saved.get("metrics", {})  # the latest value of each
-    if not run.finished:
-        data.load()
-        if run.saved and run.saved["data"] != data.checksum:
-            run.fail(f"the data has changed since {run.folder} began; change --run-dir")
-        if run.saved:
-            run.restore(agent)
+    with Run(args, name, device, "encoder.pt") as run:
+        metrics = run.saved.get("metrics", {})  # the latest value of each
+        if not run.finished:
+            data.load()
+            if run.saved and run.saved["data"] != data.checksum:
+                sys.exit(f"error: the data has changed since {run.folder} began; change --run-dir")
+            if run.saved:
+                run.restore(agent)
 
-        total = args.epochs * data.batches
-        for step in run.steps(total, agent, data=lambda: data.checksum, metrics=metrics.copy):
-            # 1. Learn.
-            stacks = data.batch(step)
-            epoch = step / data.batches
-            losses, y, z = update(stacks, epoch)
+            total = args.epochs * data.batches
+            for step in run.steps(total, agent, data=lambda: data.checksum, metrics=metrics.copy):
+                # 1. Learn.
+                stacks = data.batch(step)
+                epoch = step / data.batches
+                losses, y, z = update(stacks, epoch)
 
-            # 2. Measure.
-            is_last = step == total - 1
-            if step % 20 == 0 or is_last:
-                latest = diagnostics(losses, y, z, rank=step % 200 == 0 or is_last)
-                metrics |= latest
-                rate = agent.optimizer.param_groups[0]["lr"]
-                run.log(latest | run.speed() | {"charts/learning_rate": rate})
-            if step == 0 or run.every(data.batches):
-                log_pictures(run, agent.pictures(stacks.to(device)))
+                # 2. Measure.
+                is_last = step == total - 1
+                if step % 20 == 0 or is_last:
+                    latest = diagnostics(losses, y, z, rank=step % 200 == 0 or is_last)
+                    metrics |= latest
+                    rate = agent.optimizer.param_groups[0]["lr"]
+                    run.log(latest | run.speed() | {"charts/learning_rate": rate})
+                if step == 0 or run.every(data.batches):
+                    log_pictures(run, agent.pictures(stacks.to(device)))
 
-        weights = agent.method.backbone.state_dict()
-        run.save(run.weights, weights=weights, method=args.ssl, metrics=metrics)
+            weights = agent.method.backbone.state_dict()
+            run.save(run.weights, weights=weights, method=args.ssl, metrics=metrics)
 
-    summary = f"Final loss {metrics['losses/total']:.4g}; the encoder is {run.weights}"
-    run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics)
+        summary = f"Final loss {metrics['losses/total']:.4g}; the encoder is {run.weights}"
+        run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics)
 
 
 # --- Augmentation (appendix E). The three frames act as R, G and B: [B, 3, H, H] in [0, 1] ---
@@ -478,7 +484,7 @@ HUE = 3
 class View(NamedTuple):
     """A recipe for augmenting; calling it applies it, with fresh parameters for each sample."""
 
-    area: tuple[float, float] | None = (0.08, 1.0)  # of the crop; None: no crop and no flip
+    area: tuple[float, float] | None = (0.08, 1.0)  # Table 4's too; None: no crop and no flip
     size: int = 84
     cubic: bool = False
     blur: float = 0.0  # a probability
@@ -562,12 +568,12 @@ def jitter(x: Tensor, order: Tensor, changes: Tensor) -> Tensor:
 
 
 def draw_boxes(x: Tensor, area: tuple[float, float]) -> tuple[Tensor, Tensor]:
-    """Corners and sides [B, 2, 1, 1]: the first of ten tries that fits, or else the whole image."""
+    """RandomResizedCrop's corners and sides [B, 2, 1, 1]: the first of ten tries that fits."""
     side = x.shape[-1]
     mean_side = side * uniform(x, *area, columns=10).sqrt()
     stretch = uniform(x, math.log(3 / 4), math.log(4 / 3), columns=10).exp().sqrt()
     tries = torch.cat([mean_side / stretch, mean_side * stretch], dim=2).round()  # [B, 10, 2, 1]
-    tries = F.pad(tries, (0, 0, 0, 0, 0, 1), value=side)  # the whole image is the eleventh
+    tries = F.pad(tries, (0, 0, 0, 0, 0, 1), value=side)  # or else the whole image
     fits = (tries <= side).all(dim=2, keepdim=True)
     first = fits.long().argmax(dim=1, keepdim=True)
     sides = tries.gather(dim=1, index=first.expand(-1, 1, 2, 1)).transpose(1, 2)
@@ -781,13 +787,17 @@ def encoder_label(args: Args) -> str:
 # --- Running the encoder: precision and memory ---
 
 RECOMPUTED_VIEWS = 256  # when recomputing, the images whose activations are held at once
+HEADROOM = 1.3  # a GPU's need for each byte of activations: views, weights and gaps take the rest
 
 
 def encode(encoder: nn.Module, views: Tensor, args: Args | None = None) -> Tensor:
-    """Representations [N, F] in float32. The paper's batch keeps 30 GB, or 4 if it recomputes."""
-    recompute = recomputes(args, views.device) if args else views.is_cpu
-    with bf16(views) if args and args.bf16 else nullcontext():
-        if recompute and isinstance(encoder, ViT) and len(views) > RECOMPUTED_VIEWS:
+    """Representations [views, F] in float32. The default batch keeps 30 GB, or 4 if recomputed."""
+    if args is None:
+        args = Args()
+    precision = bf16(views) if args.bf16 else nullcontext()
+    can_recompute = isinstance(encoder, ViT) and len(views) > RECOMPUTED_VIEWS
+    with precision:
+        if can_recompute and recomputes(args, views.device):
             parts = [recomputed(encoder, part) for part in views.split(RECOMPUTED_VIEWS)]
             return torch.cat(parts).to(views.dtype)
         return encoder(views).to(views.dtype)
@@ -811,7 +821,7 @@ def recomputes(args: Args, device: torch.device) -> bool:
         return args.recompute
     if device.type != "cuda":
         return True
-    needed = 1.25 * views_per_update(args) * bytes_per_view(args, device)
+    needed = HEADROOM * views_per_update(args) * bytes_per_view(args, device)
     return needed > torch.cuda.get_device_properties(device).total_memory
 
 
@@ -829,15 +839,16 @@ def uses_bf16(args: Args, device: torch.device) -> bool:
 
 def activations(args: Args) -> int:
     """About how many numbers the encoder keeps for the backward pass of one image."""
-    if args.patch_size:
+    if args.patch_size:  # which only the ViT has
         tokens = 1 + (84 // args.patch_size) ** 2
         return VIT_DEPTH * 16 * tokens * VIT_WIDTH  # a block keeps 16 times its input
-    return 6_000_000 if args.encoder == "resnet" else 50_000
+    return 6_000_000 if args.encoder == "resnet" else 50_000  # counted, and rounded up
 
 
 def views_per_update(args: Args) -> float:
     """Those that need a gradient. DINO's eight small crops count as one and a half."""
-    return args.batch_size * {"tov-vicreg": 4, "dino": 3.5}.get(args.ssl, 2)
+    more_than_two = {"tov-vicreg": 4, "dino": 3.5}
+    return args.batch_size * more_than_two.get(args.ssl, 2)
 
 
 def bytes_per_view(args: Args, device: torch.device) -> float:
@@ -911,7 +922,8 @@ def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
 
 # --- DINO (Caron et al., 2021) ---
 
-# Table 3. A pair holds the values at the start and at the end of the run.
+# Table 3, whose head has no batch norm, and whose teacher's temperature needs no warm-up.
+# A pair holds the values at the start and at the end of the run.
 DINO_OUTPUTS = 1024  # D
 DINO_DROP_PATH = 0.1  # in the last block; it rises from 0 in the first
 DINO_LOCAL_CROPS = 8
@@ -955,6 +967,8 @@ class DropPath(nn.Dropout):
 
 
 class DINOHead(nn.Module):
+    """The widths are those of DINO's code. weight_g is trained: Table 3 does not normalise it."""
+
     def __init__(
         self, inputs: int, hidden: int = 2048, narrow: int = 256, out: int = DINO_OUTPUTS
     ) -> None:
@@ -1026,13 +1040,13 @@ class DINO(nn.Module):
 
     @torch.no_grad()
     def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
-        """AdamW, then the teacher. Schedules are tensors, so that a CUDA graph follows them."""
+        """Table 3's AdamW, then the teacher. Schedules are tensors, which a CUDA graph follows."""
         progress = epoch / self.args.epochs
         rate = scheduled_rate(self.args, epoch, floor=DINO_MIN_RATE)
         weight_decay = cosine(*DINO_WEIGHT_DECAY, progress)
         momentum = cosine(*DINO_TEACHER_MOMENTUM, progress)
 
-        # 1. The last layer is frozen in epoch 0. A graph cannot branch, so multiply by 0 or 1.
+        # 1. Table 3 freezes the last layer, for epoch 0. A graph cannot branch, so multiply.
         body, last_layer = optimizer.param_groups
         thawed = (epoch >= 1).float()
         body["lr"] = rate
@@ -1074,14 +1088,24 @@ class Dataset:
         self.seed = args.seed
 
         precision = "bfloat16" if uses_bf16(args, device) else "float32"
-        passes = ", and recomputes its activations" if recomputes(args, device) else ""
-        print(f"The encoder runs in {precision}{passes}")
+        print(f"The encoder runs in {precision}")
+        if recomputes(args, device) and views_per_update(args) > RECOMPUTED_VIEWS:
+            print("It recomputes its activations, to save memory")
         work = activation_bytes(args, device)
+        if device.type == "cuda" and work > memory_of(device):
+            print(
+                "--bf16, or for the ViT --recompute True, fits a batch into less", file=sys.stderr
+            )
         require_memory(work, device, "--batch-size")
+
         rows = sum(count for _, count in self.sources)
-        if rows * 84 * 84 + 1.5 * work > memory_of(device):
-            device = torch.device("cpu")
-        require_memory(rows * 84 * 84, device, "--max-frames")
+        size = rows * 84 * 84
+        if device.type == "cpu":  # one memory holds both
+            require_memory(size + work, device, "--max-frames and --batch-size")
+        else:
+            if size + HEADROOM * work > memory_of(device):
+                device = torch.device("cpu")
+            require_memory(size, device, "--max-frames")
         self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
 
         # Where each stack begins, counted from a sample's first row.
@@ -1099,7 +1123,7 @@ class Dataset:
             print(f"{read.args[0]}: {len(starts[-1]):,} samples from {rows:,} rows")
             at += rows
         self.starts = np.concatenate(starts)
-        some_frames = self.frames[::997].cpu().numpy()
+        some_frames = self.frames[::997].cpu().numpy()  # enough to notice other data
         self.checksum = zlib.crc32(self.starts.tobytes() + some_frames.tobytes())
         self.batches = len(self.starts) // self.batch_size  # in an epoch
         self.epoch = -1  # for which self.order holds
@@ -1217,7 +1241,7 @@ def valid_rows(observations: Path) -> int:
     """Dopamine saved its whole ring: the rows that it had not filled, and the last, are stale."""
     with unpack(observations) as file:
         rows = read_header(file)
-    if rows == 1_000_000:
+    if rows == 1_000_000:  # the size of its ring
         rows -= 1
     if beside(observations, "add_count").exists():
         with unpack(beside(observations, "add_count")) as file:
@@ -1345,7 +1369,7 @@ def log_pictures(run: "Run", pictures: dict[str, Tensor]) -> None:
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. A flag not named here is free."""
+    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
     require_positive(args, "epochs", "batch_size", "learning_rate", "neighbour_distance")
     require_positive(args, "patch_size", "max_frames", "checkpoint_every")
     require_positive(args, "invariance_weight", "variance_weight", or_zero=True)
@@ -1440,7 +1464,7 @@ def set_up(args: Args) -> torch.device:
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.backends.cudnn.benchmark = not args.torch_deterministic
         torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
-        torch.set_float32_matmul_precision("high")  # TF32, as fine as float16
+        torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
         return torch.device("cuda")
 
     if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
@@ -1463,7 +1487,7 @@ def require_memory(size: int, device: torch.device, flags: str) -> None:
     if size > room:
         sys.exit(
             f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}"
+            f" {room / 1e9:.1f}; lower {flags}, or find more memory"
         )
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
@@ -1522,6 +1546,7 @@ class Graphed:
 # --- Plumbing, the same in every script: files and the run folder ---
 
 SCRIPT = Path(__file__).stem
+SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
 FORMAT = 1  # of every file written
 # A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
 FREE_FLAGS = (
@@ -1571,10 +1596,6 @@ def load(path: Path) -> dict[str, Any]:
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
-
-
-def sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def make_folder(folder: Path, what: str, option: str) -> None:
@@ -1650,15 +1671,22 @@ class Run:
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
         self.training = False
         self.signal = 0  # the number of the one that asked for a stop
-        self.resources = ExitStack()  # closed when the run stops, fails or finishes
-        try:
+        with ExitStack() as self.resources:  # the lock, the tracking and the signal handlers
             self.open_folder(weights)
             self.open_curves()
-        except BaseException:
-            self.resources.close()
-            raise
-        self.handlers = {n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)}
+            self.handlers = {
+                n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)
+            }
+            for number, handler in self.handlers.items():
+                self.resources.callback(signal.signal, number, handler)
+            self.resources = self.resources.pop_all()  # nothing failed, so keep them
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.resources.close()
 
     def open_folder(self, weights: str) -> None:
         """Takes the folder for this process, and reads what earlier starts left there."""
@@ -1688,6 +1716,8 @@ class Run:
         self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
         self.began = time.time() - self.saved.get("seconds", 0)
         self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
+        for draft in self.folder.glob(".*.partial"):  # those that a kill left
+            draft.unlink()
 
     def open_curves(self) -> None:
         if self.args.track:
@@ -1711,8 +1741,10 @@ class Run:
 
         changed = changed_flags(saved["args"], self.flags)
         if not changed and self.flags.keys() - saved["args"].keys():
-            # The script has gained flags since. For the saved run, they had their defaults.
-            kept = {name: x for name, x in saved["args"].items() if name in self.flags}
+            # The script has gained flags since. For the saved run they had their defaults, except
+            # that the card used to choose bfloat16, so that --bf16 may have either value.
+            before = {"bf16": self.flags.get("bf16")} | saved["args"]
+            kept = {name: x for name, x in before.items() if name in self.flags}
             changed = changed_flags(flags_of(Args(**kept)), self.flags)
         if changed:
             sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
@@ -1720,21 +1752,20 @@ class Run:
 
     def check_hashes(self) -> dict[str, Any]:
         """The hashes of each version of the script that has run here, and of --pretrained."""
-        script = sha256(Path(__file__))
         path = getattr(self.args, "pretrained", None)
-        pretrained = sha256(path) if path else None
+        pretrained = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
         if not self.saved:
-            return {"script_sha256": [script], "pretrained_sha256": pretrained}
+            return {"script_sha256": [SCRIPT_SHA256], "pretrained_sha256": pretrained}
 
         first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
         if first_pretrained not in (None, pretrained):
             sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
         scripts = self.saved.get("script_sha256", [None])
-        if script != scripts[-1]:
+        if scripts[-1] != SCRIPT_SHA256:
             print(
                 f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
             )
-            scripts = [*scripts, script]
+            scripts = [*scripts, SCRIPT_SHA256]
         return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
 
     def read_evaluations(self) -> list[dict[str, Any]]:
@@ -1807,7 +1838,7 @@ class Run:
             if stopping or self.every(self.args.checkpoint_every):
                 self.save_checkpoint(agent, {name: get() for name, get in state.items()})
             if stopping:
-                self.close()
+                self.close_curves()
                 break
         self.training = False
         if self.signal:
@@ -1824,31 +1855,22 @@ class Run:
         """
         self.signal = number
         if not self.training:
-            self.restore_handlers()
             folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
             command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
             print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
             sys.exit(128 + number)
 
-    def restore_handlers(self) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-
-    def close(self) -> None:
-        with self.resources, writing(self.folder):
+    def close_curves(self) -> None:
+        with writing(self.folder):
             self.writer.close()
-
-    def fail(self, message: str) -> NoReturn:
-        self.close()
-        self.restore_handlers()
-        sys.exit(f"\nerror: {message}")
 
     def check(self, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                self.fail(
-                    f"{name} is {value} at step {self.step}; any checkpoint is from before that."
-                    " Start a run with a lower --learning-rate"
+                self.close_curves()
+                sys.exit(
+                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
+                    " that. Start a run with a lower --learning-rate"
                 )
 
     def log(self, metrics: dict[str, Any]) -> None:
@@ -1887,15 +1909,14 @@ class Run:
             **self.hashes,
             **outcome,
         }
-        results["earlier_evaluations"] = [  # less any that this one only repeats
-            old for old in self.evaluations if old | {"seconds": 0} != results | {"seconds": 0}
-        ]
+        untimed = {"seconds": None}  # an evaluation that only repeats an earlier one replaces it
+        earlier = [old for old in self.evaluations if old | untimed != results | untimed]
+        results["earlier_evaluations"] = earlier
         with atomic(self.folder / "results.json") as file:
             file.write(json.dumps(results, indent=1).encode() + b"\n")
-        for path in self.checkpoint, *self.folder.glob(".*.partial"):
-            path.unlink(missing_ok=True)
-        self.close()
-        self.restore_handlers()
+        self.checkpoint.unlink(missing_ok=True)
+        self.close_curves()
+        self.resources.close()
         print(f"{summary}\nRun folder: {self.folder}")
 
 

@@ -14,6 +14,9 @@ CASES = [  # a few dozen updates each, and the step at which to stop halfway
         ("pretrain", f"--ssl {ssl} {SMALL_VIT} --epochs 5", 12)
         for ssl in ("tov-vicreg", "dino", "moco")
     ),
+    ("pretrain", f"{SMALL_VIT} --epochs 5 --bf16", 12),
+    ("pretrain", f"--ssl dino {SMALL_VIT} --epochs 5 --recompute True", 12),
+    ("spr", "--total-timesteps 60 --eval-every 9", 42),
     ("probe", "--epochs 6", 12),
     ("probe", "--epochs 6 --no-freeze-encoder", 12),
     *(("sac", f"--ssl {ssl} --total-timesteps 110", 71) for ssl in ("playvirtual", "vicreg")),
@@ -22,7 +25,8 @@ CASES = [  # a few dozen updates each, and the step at which to stop halfway
 
 @pytest.mark.parametrize("compile", ["--no-compile", "--compile"])
 @pytest.mark.parametrize(("name", "flags", "halfway"), CASES)
-def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_world):
+def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_world, monkeypatch):
+    monkeypatch.setattr(pretrain, "RECOMPUTED_VIEWS", 8)
     flags = f"{flags} {compile}"
     eager = train(name, f"{flags} --no-cudagraphs", "eager")
     graphed = train(name, flags, "graphed")

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import sweep
 import torch
-from short_runs import ROOT, SMALL_VIT, flatten, pretrain, probe, sac, spr, train
+from short_runs import ROOT, SMALL_VIT, flatten, parse, pretrain, probe, sac, spr, train
 from spies import Spy
 from test_graphs import FakeGPU
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -198,6 +198,13 @@ def test_pretraining_recomputes_where_it_must(flags, gigabytes, major, recompute
     card(gigabytes, major)
     assert pretrain.recomputes(args, CUDA) == recomputes
     assert pretrain.activation_bytes(args, CUDA) == pytest.approx(about * 1e9, rel=0.03)
+
+
+def test_on_a_cpu_frames_and_activations_must_fit_together(toy_world, monkeypatch):
+    args = parse("pretrain", "--max-frames 300")  # 2.1 MB of frames and 3.2 MB of activations
+    monkeypatch.setattr(pretrain, "memory_of", lambda _: 4e6)
+    with pytest.raises(SystemExit, match="lower --max-frames and --batch-size"):
+        pretrain.Dataset(args, torch.device("cpu"))
 
 
 def test_recomputing_keeps_no_activations_and_changes_no_gradient(monkeypatch):

@@ -23,10 +23,9 @@ def sha256(path):
 
 
 def hold(folder, ready):
-    run = probe.Run(parse("probe", f"--run-dir {folder}"), "Pong", torch.device("cpu"), "model.pt")
-    ready.set()
-    time.sleep(60)
-    run.close()
+    with probe.Run(parse("probe", f"--run-dir {folder}"), "Pong", torch.device("cpu"), "model.pt"):
+        ready.set()
+        time.sleep(60)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -47,6 +46,22 @@ def test_a_second_process_is_refused_until_the_first_is_killed():
         owner.join()
     assert train("probe").steps == 10
     assert not Path("run/.lock").exists()
+
+
+@every_script
+def test_a_failure_frees_the_folder_and_the_signals(name):
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    with pytest.raises(ZeroDivisionError):
+        train(name, each_step=lambda *_: 1 / 0)
+    assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
+    assert not Path("run/.lock").exists()
+
+
+def test_drafts_that_a_kill_left_do_not_pile_up():
+    Path("run").mkdir()
+    Path("run/.checkpoint.pt.123.partial").touch()
+    interrupt("probe")
+    assert not list(Path("run").glob("*.partial"))
 
 
 @every_script
@@ -159,6 +174,14 @@ def test_a_half_saved_set_of_data_is_completed(lost):
         path.rename(path.with_name(f".{path.name}.123.partial"))
     train("rainbow", flags)
     assert contents("out/Alien") == whole
+
+
+def test_someone_elses_partial_set_is_kept_and_the_run_finishes(capsys):
+    train("rainbow", "--env-id Pong")
+    before = contents("data/Pong")  # observations and actions alone, as checkpoint 1
+    train("rainbow", "--env-id Pong --collect-steps 30 --save-replay data")
+    assert "observation_1.gz holds other data and is kept" in capsys.readouterr().out
+    assert {k: v for k, v in contents("data/Pong").items() if k.endswith("_1.gz")} == before
 
 
 @pytest.mark.parametrize("stop", [39, 40, 41, 59])

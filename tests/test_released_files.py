@@ -101,6 +101,14 @@ def test_a_released_run(name, flags, halfway, released, request):
     assert old_results.keys() <= results("finished").keys()
 
 
+def test_a_run_whose_card_chose_its_precision_may_go_on_in_bfloat16(released):
+    with released(), pytest.raises(SystemExit):
+        train("pretrain", each_step=signal_at(3))
+    assert train("pretrain", "--bf16").steps == 7
+    with pytest.raises(SystemExit, match="--bf16 was True"):
+        train("pretrain")
+
+
 def test_released_data_and_encoders(released):
     saving = "--env-id Pong --collect-steps 60 --save-replay"
     with released():

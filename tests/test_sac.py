@@ -43,7 +43,7 @@ def test_exactly_the_control_steps_asked_for(repeat, toy_world, monkeypatch):
     envs, rows, turns = [toys.ColourTask(1000), toys.ColourTask()], [], []
     monkeypatch.setattr(sac, "load_task", mock.Mock(side_effect=envs))
     monkeypatch.setattr(
-        sac.Agent, "update", lambda _, __, turn, t: turns.append((turn, int(t))) or {}
+        sac.Agent, "update", lambda _, __, actors_turn, t: turns.append((actors_turn, int(t))) or {}
     )
     monkeypatch.setattr(
         sac.ReplayBuffer, "add", lambda _, *row: rows.append([x.clone() for x in row])
