@@ -1219,9 +1219,7 @@ def load(path: Path) -> dict[str, Any]:
             cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
         if cut_short:
             sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
-        sys.exit(
-            f"error: {path} is not a dictionary of tensors, as torch.save makes of a state_dict"
-        )
+        sys.exit(f"error: {path} is not a dictionary of tensors, such as a saved state_dict")
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved
@@ -1300,13 +1298,13 @@ class Run:
         self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
         self.training = False
         self.signal = 0  # the number of the one that asked for a stop
-        with ExitStack() as self.resources:  # the lock, the tracking and the signal handlers
+        self.handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
+        self.resources = ExitStack()  # gives back the lock, the tracking and those handlers
+        with self.resources:
             self.open_folder(weights)
             self.open_curves()
-            self.handlers = {
-                n: signal.signal(n, self.stop) for n in (signal.SIGINT, signal.SIGTERM)
-            }
             for number, handler in self.handlers.items():
+                signal.signal(number, self.stop)
                 self.resources.callback(signal.signal, number, handler)
             self.resources = self.resources.pop_all()  # nothing failed, so keep them
         print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
@@ -1327,9 +1325,7 @@ class Run:
             lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
             lock.acquire()
         except filelock.Timeout:
-            sys.exit(
-                f"error: another process is running in {self.folder}; wait or change --run-dir"
-            )
+            sys.exit(f"error: another process is running in {self.folder}; change --run-dir")
         except OSError as error:
             sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
         self.resources.callback(lock.release, force=True)
@@ -1391,9 +1387,7 @@ class Run:
             sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
         scripts = self.saved.get("script_sha256", [None])
         if scripts[-1] != SCRIPT_SHA256:
-            print(
-                f"warning: {SCRIPT}.py has changed since {self.folder} was saved", file=sys.stderr
-            )
+            print(f"warning: {SCRIPT}.py has changed since this run was saved", file=sys.stderr)
             scripts = [*scripts, SCRIPT_SHA256]
         return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
 

@@ -7,6 +7,9 @@ import toys
 
 import sac_spr_dmc
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do their commands
+    torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
+
 
 def gl_problem():
     try:

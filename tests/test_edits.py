@@ -79,7 +79,7 @@ def test_going_on_with_other_code_says_so_and_records_both(edit, capsys):
     hashes = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files]
     Path(files[-1]).write_text("# an edit that this process never runs")
     train("probe")
-    assert "linear_probe.py has changed since run was saved" in capsys.readouterr().err
+    assert "linear_probe.py has changed since this run was saved" in capsys.readouterr().err
     assert results()["script_sha256"] == hashes
 
 
