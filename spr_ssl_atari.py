@@ -228,7 +228,8 @@ class Args:
 
 # --- The paper's equations ---
 # The embeddings z are [..., B, D], and equations 1 to 8 give [...]: one value for each jump. A mask
-# [..., B] of zeros and ones says which samples count. Equation 11 is in benchmark/report.py.
+# [..., B] of zeros and ones says which samples count.
+# Equation 11, the normalised score, is `normalised` in benchmark/report_statistics.py.
 
 
 def barlow_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, barlow_lambda: float) -> Tensor:

@@ -74,7 +74,8 @@ from tqdm import tqdm
 BASE_RATES = {"tov-vicreg": 0.2, "vicreg": 0.2, "dino": 5e-4, "moco": 0.6}
 WARM_UP = 0.2  # the share of the run over which the rate rises: 2 epochs of 10 in the authors' code
 
-# Tables 5 and 6, and Listing 1. Table 4 gives MoCo the same weight decay.
+# Tables 5 and 6, and Listing 1. Table 4 gives MoCo the same weight decay. The appendix numbers no
+# equations: those named in this file are in arXiv 2410.17428, appendix A.2.
 EXPANDER_WIDTHS = (1024, 1024, 1024)
 WEIGHT_DECAY = 1e-6
 TARGET_STD = 1  # gamma in equation 3: the least standard deviation that costs nothing
