@@ -41,6 +41,7 @@ import time
 import uuid
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -48,7 +49,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, BinaryIO, Literal, NoReturn
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
 
 import ale_py
 import filelock
@@ -81,11 +82,11 @@ class Args:
     data: Path = Path("data")
     """a folder of games in the DQN Replay format"""
     env_id: str = "MsPacmanNoFrameskip-v4"
-    """the game, in any usual spelling"""
+    """the game, in any usual spelling, or the name of a folder of your own in --data"""
     checkpoint: int | None = None
     """which of the game's data files to read (default: the last)"""
     pretrained: Path | None = None
-    """an encoder.pt, or a state dict that the authors' code saved (default: random weights)"""
+    """a file that holds the encoder, ours or another's (default: random weights)"""
     encoder: Literal["vit", "resnet", "nature", "der"] | None = None
     """one of Table 7's encoders, or DER's (default: that of --pretrained, or else vit)"""
     patch_size: int | None = None
@@ -128,6 +129,10 @@ class Args:
     """the project for --track"""
     wandb_entity: str | None = None
     """the user or team for --track (default: that of your login)"""
+    pretrained_key: str | None = None
+    """which encoder to take, if --pretrained holds several: a part of its keys, such as teacher"""
+    standardize: bool = False
+    """scale each feature by the training set's mean and deviation; the paper does not"""
 
     def __post_init__(self) -> None:
         if self.epochs is None:
@@ -150,15 +155,34 @@ def weighted_f1(predictions: Tensor, labels: Tensor) -> float:
 # --- Agent ---
 
 
+class Standardizer(nn.Module):
+    """Ours, for --standardize. On raw features, SGD learns little if they vary little."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(features))
+        self.std = nn.Buffer(torch.ones(features))
+
+    def fit(self, features: Tensor) -> None:
+        std, mean = torch.std_mean(features, dim=0, correction=0)
+        is_constant = std <= 1e-6 * mean.abs()  # but for rounding, which must not be magnified
+        self.mean.copy_(mean)
+        self.std.copy_(torch.where(is_constant, 1.0, std))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.std
+
+
 class Agent(nn.Module):
     def __init__(self, args: Args, actions: int, device: torch.device) -> None:
         super().__init__()
         self.frozen = args.freeze_encoder
         self.encoder, features = make_encoder(args.encoder, args.patch_size)
         if args.pretrained:
-            weights, *_ = read_encoder(args.pretrained)
+            weights, *_ = read_encoder(args.pretrained, args.pretrained_key, verbose=True)
             self.encoder.load_state_dict(weights)
         self.linear = nn.Linear(features, actions)
+        self.standardizer = Standardizer(features) if args.standardize else nn.Identity()
         self.to(device)
 
         trained = self.linear if self.frozen else self
@@ -178,10 +202,13 @@ class Agent(nn.Module):
             features[at : at + size] = self.encoder(data.observe(index[at : at + size]))
         return features
 
+    def logits(self, features: Tensor) -> Tensor:  # [B, F] -> [B, A]
+        return self.linear(self.standardizer(features))
+
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """The inputs are cached features [B, F] or, with the encoder unfrozen, observations."""
         features = inputs if self.frozen else self.encoder(inputs)
-        return F.cross_entropy(self.linear(features), labels)
+        return F.cross_entropy(self.logits(features), labels)
 
     def update(self, data: "Dataset", features: Tensor | None, index: Tensor) -> dict[str, Tensor]:
         # 1. Predict the action at each sample.
@@ -200,7 +227,7 @@ def score(agent: Agent, data: "Dataset", args: Args) -> dict[str, float]:
     train_labels = data.labels[: args.train_size].cpu()
     test_labels = data.labels[args.train_size :].cpu()
     test = torch.arange(args.train_size, len(data.labels), device=data.labels.device)
-    predictions = agent.linear(agent.encode(data, test)).argmax(dim=1).cpu()
+    predictions = agent.logits(agent.encode(data, test)).argmax(dim=1).cpu()
     majority = train_labels.bincount().argmax().expand(len(test))
     guesses = np.random.default_rng(args.seed).integers(agent.linear.out_features, size=len(test))
     return {
@@ -219,13 +246,13 @@ def main(args: Args | None = None) -> None:
     # No TF32: it rounds away much of the little by which a ViT's features differ between frames.
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
-    actions = gym.spaces.flatdim(make_env(args.env_id).action_space)
+    actions = count_actions(args)
     data = Dataset(args, actions, device)
     agent = Agent(args, actions, device)
 
     with Run(args, args.env_id, device, "model.pt") as run:
         if run.saved and run.saved["data"] != data.checksum:
-            sys.exit(f"error: {data.path} has changed since {run.folder} began; change --run-dir")
+            data = data_as_first_read(run, actions, device)
         if run.finished:
             agent.load_state_dict(run.saved["weights"])
         elif run.saved:
@@ -235,6 +262,8 @@ def main(args: Args | None = None) -> None:
         features = None
         if args.freeze_encoder and not run.finished:
             features = agent.encode(data, torch.arange(args.train_size, device=device))
+            if isinstance(agent.standardizer, Standardizer):
+                agent.standardizer.fit(features)
 
         # 2. Train. On a GPU, the update is captured once as a CUDA graph, and then replayed.
         update = Graphed(partial(agent.update, data, features), device, args.cudagraphs)
@@ -243,9 +272,8 @@ def main(args: Args | None = None) -> None:
         assert args.epochs is not None
         for step in run.steps(args.epochs * batches, agent, data=lambda: data.checksum):
             epoch, batch = divmod(step, batches)
-            if (
-                batch == 0 or order is None
-            ):  # from the seed and the epoch alone, so that runs resume
+            # The order comes from the seed and the epoch alone, so that runs resume.
+            if batch == 0 or order is None:
                 order = np.random.default_rng([args.seed, epoch]).permutation(args.train_size)
             first = batch * args.batch_size
             losses = update(order[first : first + args.batch_size])
@@ -260,29 +288,26 @@ def main(args: Args | None = None) -> None:
         summary = (
             "F1 {f1:.4f} (majority class {f1_majority:.4f}, random classifier {f1_random:.4f})"
         )
-        run.finish(summary.format(**outcome), ["gymnasium", "ale-py"], **outcome)
+        read = {"data_files": [str(data.path)], "data_checksum": data.checksum}
+        run.finish(summary.format(**outcome), ["gymnasium", "ale-py"], **outcome, **read)
 
 
 # --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
 
 
+NO_ACTION = -1  # imported data has it where none was taken, as at a game's final frame
+
+
 class Dataset:
     """The training observations, then the test ones, from the game's last checkpoint."""
 
-    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
-        game = game_name(args.env_id)
-        gap = max(args.train_size // 10, STACK)  # ours; it keeps the two sets from overlapping
-        test_start = args.train_size + gap
-        needed = test_start + args.test_size
-
-        files = list_data(args.data).get(game, {})
-        if not files:
-            problem = f"there is no {args.data / game / 'observation_<N>.gz'}"
-            ask_for_data(problem, game, needed, args.data)
-        if args.checkpoint not in (None, *files):
-            sys.exit(f"error: --checkpoint must be one of {sorted(files)}")
-        self.path = files[max(files) if args.checkpoint is None else args.checkpoint]
-        labels = read_column(self.path, "action")
+    def __init__(
+        self, args: Args, actions: int, device: torch.device, corrected: bool = True
+    ) -> None:
+        game = args.env_id.removesuffix("NoFrameskip-v4")
+        test_start, needed = split(args)
+        self.path = find_file(args, corrected)
+        labels = read_actions(self.path)
 
         rows = min(valid_rows(self.path), needed + needed // 4 + 100)  # some will be padding
         if args.freeze_encoder:
@@ -291,7 +316,9 @@ class Dataset:
             floats = args.batch_size * activations(args)
         require_memory(rows * 84 * 84 + 4 * floats, device, "--train-size or --batch-size")
         self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
-        starts = read_frames(self.path, self.frames, STACK)
+        starts = read_frames(self.path, self.frames, STACK, ring=corrected)
+        labelled_frame = STACK - 1 if args.label == "newest" else 0
+        starts = starts[labels[starts + labelled_frame] != NO_ACTION]
         if len(starts) < needed:
             problem = (
                 f"{self.path} gives {len(starts):,} observations, and --train-size, a gap and"
@@ -300,38 +327,151 @@ class Dataset:
             ask_for_data(problem, game, needed, Path(f"{args.data.absolute()}-more"))
 
         starts = np.concatenate([starts[: args.train_size], starts[test_start:needed]])
-        labelled_frame = STACK - 1 if args.label == "newest" else 0
         labels = labels[starts + labelled_frame]
         if not np.isin(labels, range(actions)).all():
             sys.exit(f"error: {beside(self.path, 'action')} has actions beyond {game}'s {actions}")
         self.checksum = zlib.crc32(starts.tobytes() + labels.tobytes())
         self.labels = torch.as_tensor(labels.astype(np.int64), device=device)
         self.stacks = torch.as_tensor(starts[:, None] + np.arange(STACK), device=device)
+        print(f"{self.path}: {args.train_size:,} samples to train on, {args.test_size:,} to score")
 
     def observe(self, index: Tensor) -> Tensor:
         """Samples [B] as pixels [B, STACK, 84, 84] in [0, 1]."""
         return self.frames[self.stacks[index]] / 255
 
 
+def split(args: Args) -> tuple[int, int]:
+    """The samples at which the test set starts and ends."""
+    gap = max(args.train_size // 10, STACK)  # ours; it keeps the two sets from overlapping
+    test_start = args.train_size + gap
+    return test_start, test_start + args.test_size
+
+
+def find_file(args: Args, corrected: bool = True) -> Path:
+    """The observation file of --env-id and --checkpoint."""
+    found = list_data(args.data)
+    game = args.env_id.removesuffix("NoFrameskip-v4")
+    if game not in found:
+        problem = (
+            f"{args.data} holds {', '.join(found)}, not {game}" if found else no_data(args.data)
+        )
+        ask_for_data(problem, game, split(args)[1], args.data)
+    files = found[game]
+    if args.checkpoint is None:
+        return files[in_time_order(files)[-1] if corrected else max(files)]
+    if args.checkpoint not in files:
+        sys.exit(f"error: --checkpoint must be one of {sorted(files)}")
+    return files[args.checkpoint]
+
+
+def read_actions(observations: Path) -> np.ndarray:
+    if not beside(observations, "action").exists():
+        sys.exit(
+            f"error: the probe predicts actions, and {beside(observations, 'action')} is missing."
+            " Observations alone are enough only for pretraining"
+        )
+    return read_column(observations, "action")
+
+
+def count_actions(args: Args) -> int:
+    """An Atari game's minimal set. For other data, as many as the largest action calls for."""
+    if as_game(args.env_id):
+        return gym.spaces.flatdim(make_env(args.env_id).action_space)
+    return int(read_actions(find_file(args)).max(initial=0)) + 1
+
+
+def data_as_first_read(run: "Run", actions: int, device: torch.device) -> Dataset:
+    """The oldest runs took 501 for the last checkpoint, and ignored a ring's write position."""
+    data = Dataset(run.args, actions, device, corrected=False)
+    if data.checksum != run.saved["data"]:
+        sys.exit(f"error: {data.path} has changed since {run.folder} began; change --run-dir")
+    print("warning: this run goes on with misread data; a new run would not", file=sys.stderr)
+    return data
+
+
 def ask_for_data(problem: str, game: str, samples: int, folder: Path) -> NoReturn:
+    if not as_game(game):
+        sys.exit(f"error: {problem}")
     steps = samples + samples // 12 + 10  # the first steps of each game make no sample
     flags = ["--env-id", game, "--save-replay", str(folder), "--encoder", "der"]
     command = shlex.join(["python", "rainbow_vit_atari.py", *flags, "--collect-steps", str(steps)])
     sys.exit(f"error: {problem}. To make data:\n{command}")
 
 
+DATA_FILES = ("observation_*.gz", "$store$_observation_ckpt.*.gz")  # as renamed, and the original
+SGI_NUMBERS = {101, 201, 301, 401, 501}  # SGI's download script: checkpoint 1 of runs 1 to 5
+
+
 def list_data(data: Path) -> dict[str, dict[int, Path]]:
-    """Each game's observation files by checkpoint, in either layout; of several runs, the first."""
-    found: dict[str, dict[int, Path]] = {}
-    for pattern in "*/observation_*.gz", "*/*/replay_logs/$store$_observation_ckpt.*.gz":
-        for path in sorted(data.glob(pattern)):
-            with suppress(ValueError):  # not a game's folder, or not a checkpoint's name
-                number = int(path.stem.replace(".", "_").split("_")[-1])
-                game = game_name(path.relative_to(data).parts[0])
-                files = found.setdefault(game, {})
+    """Each game's observation files by checkpoint, in either layout; of several runs, the first.
+
+    `data` is a folder of games, or any folder within one game.
+    """
+    folders: dict[Path, dict[int, Path]] = {}
+    for name, depth in itertools.product(
+        DATA_FILES, ["", "*/", "*/replay_logs/", "*/*/replay_logs/"]
+    ):
+        for path in sorted(data.glob(depth + name)):
+            if number := re.search(r"[._](\d+)\.gz$", path.name):
+                files = folders.setdefault(game_folder(path), {})
                 if all(other.parent == path.parent for other in files.values()):
-                    files[number] = path
+                    files[int(number[1])] = path
+
+    found = {}
+    names = [as_game(folder.name) or folder.name for folder in folders]
+    for name, (folder, files) in zip(names, folders.items(), strict=True):
+        is_unique = names.count(name) == 1  # Pong and pong-v2 each go by their own spelling
+        found[name if is_unique else os.path.relpath(folder, data)] = files
     return found
+
+
+def as_game(text: str) -> str | None:
+    with suppress(ValueError):
+        return game_name(text)
+    return None
+
+
+def game_folder(observations: Path) -> Path:
+    """Pong, of Pong/observation_1.gz and of Pong/1/replay_logs/$store$_observation_ckpt.1.gz."""
+    folder = Path(os.path.abspath(observations)).parent
+    if folder.name != "replay_logs":
+        return folder
+    run = folder.parent
+    return run.parent if run.name.isdigit() or as_game(run.parent.name) else run
+
+
+def data_name(text: str, found: dict[str, Any]) -> str:
+    """What list_data calls a folder, from its own name or from any spelling of its game."""
+    name = text.strip().rstrip("/")
+    if text in found or name in found:
+        return text if text in found else name
+    try:
+        return game_name(name)
+    except ValueError as error:
+        if not found:
+            raise
+        raise ValueError(f"{error}, and --data holds {', '.join(found)}") from None
+
+
+def no_data(data: Path) -> str:
+    """Why list_data found nothing, and the folders further down in which it would."""
+    for depth in range(2, 7):
+        paths = [path for name in DATA_FILES for path in data.glob("*/" * depth + name)]
+        folders = {data / os.path.relpath(game_folder(path).parent, data) for path in paths}
+        if choices := " or ".join(sorted(shlex.quote(str(folder)) for folder in folders)):
+            return f"the games are further down than {data}; give --data {choices}"
+    if data.is_file():
+        return f"--data takes a folder, such as {data.parent}, and {data} is a file"
+    return (
+        f"{data} holds no <Game>/observation_<N>.gz, nor original DQN Replay files;"
+        " rainbow_vit_atari.py --save-replay makes data, and benchmark/import_frames.py converts it"
+    )
+
+
+def in_time_order(files: dict[int, Path]) -> list[int]:
+    """A game's checkpoints, without SGI's extra ones. After a 500, though, 501 is just the next."""
+    numbers = [n for n in files if n not in SGI_NUMBERS or n - 1 in files]
+    return sorted(numbers or files)
 
 
 def beside(observations: Path, field: str) -> Path:
@@ -379,21 +519,30 @@ def valid_rows(observations: Path) -> int:
         rows = read_header(file)
     if rows == 1_000_000:  # the size of its ring
         rows -= 1
-    if beside(observations, "add_count").exists():
-        with unpack(beside(observations, "add_count")) as file:
-            added = np.lib.format.read_array(file).item()
-            rows = int(np.clip(added, 0, rows))
-    return rows
+    added = rows_added(observations)
+    return rows if added is None else min(added, rows)
 
 
-def read_frames(observations: Path, out: Tensor, span: int) -> np.ndarray:
+def rows_added(observations: Path) -> int | None:
+    """How many rows were ever written to the ring, where a file says so."""
+    if not beside(observations, "add_count").exists():
+        return None
+    with unpack(beside(observations, "add_count")) as file:
+        return max(int(np.lib.format.read_array(file).item()), 0)
+
+
+def read_frames(observations: Path, out: Tensor, span: int, ring: bool = True) -> np.ndarray:
     """Streams a file's first rows into `out`, and returns where `span` rows make one sample."""
     terminal = np.zeros(len(out), bool)
     if beside(observations, "terminal").exists():
         terminal = read_column(observations, "terminal")[: len(out)] > 0
     blank = np.zeros(len(out), bool)
     with unpack(observations) as file:
-        read_header(file)
+        capacity = read_header(file)
+        added = rows_added(observations)
+        if ring and added and added > capacity:
+            # With 80 rows written to a ring of 60, row 19 is the newest and row 20 the oldest.
+            terminal |= np.arange(len(out)) == (added - 1) % capacity
         for at in tqdm(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
             rows = slice(at, at + 1000)
             chunk = np.empty(out[rows].shape, np.uint8)
@@ -623,34 +772,139 @@ def activations(args: Args) -> int:
     return 6_000_000 if args.encoder == "resnet" else 50_000  # counted, and rounded up
 
 
-def read_encoder(path: Path) -> tuple[dict[str, Tensor], str, int | None, str]:
-    """A file's weights, the encoder and patch size that they fit exactly, and their method."""
-    saved = load(path)
-    weights = saved.get("weights", {}) if "script" in saved else saved  # ours, or a state dict
-    shapes = {key: getattr(value, "shape", None) for key, value in weights.items()}
-    patch_shape = shapes.get("patch_embed.proj.weight")
-    patch_size = patch_shape[-1] if patch_shape else None
+# --- Finding the encoder in the file that --pretrained names ---
 
-    misfits = {}  # for each encoder, the keys that are missing, extra or of another shape
-    for name in FEATURES:
-        with torch.device("meta"):
-            encoder, _ = make_encoder(name, patch_size)
-        expected = {key: value.shape for key, value in encoder.state_dict().items()}
-        misfits[name] = [str(key) for key, _ in shapes.items() ^ expected.items()]
-    nearest = "vit" if patch_size else min(misfits, key=lambda name: len(misfits[name]))
-    if misfits[nearest]:
-        key = min(misfits[nearest])
-        raise ValueError(f"{path} fits no encoder: the nearest, {nearest}, differs at {key!r}")
-    if not all(x.isfinite().all() for x in weights.values()):
+
+class Candidate(NamedTuple):
+    """The tensors behind one prefix of a file, held against one encoder."""
+
+    place: str  # the prefix, such as teacher.backbone; a dot stands for none
+    name: str
+    patch_size: int | None
+    weights: dict[str, Tensor]
+    misfits: list[str]  # the keys that are missing, extra or of another shape, and which of these
+    left_out: list[str]  # what stands beside the encoder, such as a head
+
+
+def read_encoder(
+    path: Path, key: str | None = None, verbose: bool = False
+) -> tuple[dict[str, Tensor], str, int | None, str]:
+    """A file's weights, the encoder and patch size that they fit exactly, and their method."""
+    saved = load_foreign(path)
+    tensors = dict(named_tensors(saved))
+    candidates = [compare(tensors, *start) for start in encoder_starts(tensors)]
+    if not candidates:
+        some = ", ".join(map(str, list(tensors or saved)[:3]))
+        raise ValueError(f"{path} fits no encoder ({', '.join(FEATURES)}); its keys begin: {some}")
+    if all(each.misfits for each in candidates):
+        nearest = max(candidates, key=lambda each: len(each.weights) - len(each.misfits))
+        problem = f"the nearest, {nearest.name}, differs at {nearest.misfits[0]}"
+        raise ValueError(f"{path} fits no encoder: {problem}")
+
+    found = choose([each for each in candidates if not each.misfits], path, key)
+    if not all(x.isfinite().all() for x in found.weights.values()):
         raise ValueError(f"{path} holds weights that are not finite")
-    return weights, nearest, patch_size, saved.get("method", path.stem)
+    if verbose:
+        rest = f", without {', '.join(found.left_out)}" if found.left_out else ""
+        print(f"Took the {found.name} encoder at {found.place!r} in {path}{rest}")
+    method = saved.get("method", path.stem) if "script" in saved else path.stem
+    return found.weights, found.name, found.patch_size, method
+
+
+class Ignored:
+    """Stands in for the classes and functions that a file names, so that none of them runs."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
+
+
+class PlainDict:
+    """Stands in for a library's own kind of dictionary, which torch would refuse to fill."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def load_foreign(path: Path) -> dict[str, Any]:
+    """Like load, for files with settings beside their weights, such as DINO's Namespace."""
+    stand_ins: list[Any] = []
+    with suppress(Exception):  # load says what is wrong with the file
+        for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            stand_ins.append((PlainDict if "dict" in name.lower() else Ignored, name))
+    with torch.serialization.safe_globals(stand_ins):
+        return load(path)
+
+
+def named_tensors(tree: dict, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """{"teacher": {"norm.bias": x}, "epoch": 3} gives ("teacher.norm.bias", x)."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from named_tensors(value, f"{prefix}{key}.")
+        elif isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+
+
+def encoder_shapes(name: str, patch_size: int | None) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        encoder, _ = make_encoder(name, patch_size)
+    return {key: tuple(value.shape) for key, value in encoder.state_dict().items()}
+
+
+def encoder_starts(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str, int | None]]:
+    """The prefix, encoder and patch size wherever a key is that of an encoder's first filters."""
+    for name in FEATURES:
+        first = next(key for key, shape in encoder_shapes(name, None).items() if len(shape) == 4)
+        for key, filters in tensors.items():
+            if f".{key}".endswith(f".{first}") and filters.ndim == 4:
+                yield key.removesuffix(first), name, filters.shape[-1] if name == "vit" else None
+
+
+def compare(tensors: dict[str, Tensor], prefix: str, name: str, patch: int | None) -> Candidate:
+    """An extra key beside the encoder's layers is a head. Within them, it is another network."""
+    expected = encoder_shapes(name, patch)
+    layers = {key.split(".")[0] for key in expected}
+    behind = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+    weights = {key: x for key, x in behind.items() if key.split(".")[0] in layers}
+    left_out = sorted({key.split(".")[0] for key in behind} - layers)
+
+    misfits = []
+    for key in expected | weights:
+        if key not in weights:
+            misfits.append(f"{prefix + key!r}, which is missing")
+        elif key not in expected:
+            misfits.append(f"{prefix + key!r}, which is extra")
+        elif (shape := tuple(weights[key].shape)) != expected[key]:
+            misfits.append(f"{prefix + key!r}, which is {shape} and not {expected[key]}")
+    return Candidate(prefix.removesuffix(".") or ".", name, patch, weights, misfits, left_out)
+
+
+def choose(found: list[Candidate], path: Path, key: str | None) -> Candidate:
+    """The one encoder whose place is `key`, or has it as a part. Equal copies count as one."""
+    chosen = found
+    if key:
+        exact = [each for each in found if each.place == key]
+        chosen = exact or [each for each in found if f".{key}." in f".{each.place}."]
+
+    def is_copy(other: Candidate) -> bool:
+        first = chosen[0].weights
+        return all(k in first and torch.equal(x, first[k]) for k, x in other.weights.items())
+
+    if not chosen or not all(map(is_copy, chosen[1:])):
+        places = ", ".join(f"{each.place!r} ({each.name})" for each in found)
+        raise ValueError(f"{path} holds encoders at {places}; name one with --pretrained-key")
+    return chosen[0]
 
 
 def pretrained_label(args: Args) -> str:
     """Takes --encoder and --patch-size from --pretrained, and adds its method: vit-dino, ..."""
     if not args.pretrained:
+        if args.pretrained_key:
+            raise ValueError("--pretrained-key needs --pretrained")
         return encoder_label(args)
-    _, name, patch_size, method = read_encoder(args.pretrained)
+    _, name, patch_size, method = read_encoder(args.pretrained, args.pretrained_key)
+    if args.pretrained_key:
+        method += f"-{args.pretrained_key}"
     for key, found in {"encoder": name, "patch_size": patch_size}.items():
         given = getattr(args, key)
         if given not in (None, found):
@@ -669,10 +923,13 @@ def check_args(args: Args) -> None:
     require_positive(args, "seed", "checkpoint", or_zero=True)
     if args.train_size < args.batch_size:
         raise ValueError("--train-size must be at least --batch-size")
+    if args.standardize and not args.freeze_encoder:
+        raise ValueError("--standardize needs a frozen encoder, whose features stay as they are")
 
-    args.env_id = f"{game_name(args.env_id)}NoFrameskip-v4"
     args.run_dir = as_path(args.run_dir)
     args.data = as_path(args.data)
+    game = data_name(args.env_id, list_data(args.data))
+    args.env_id = f"{game}NoFrameskip-v4" if as_game(game) == game else game
     args.pretrained = as_path(args.pretrained)
     label = pretrained_label(args)
     if not args.exp_name:
@@ -681,6 +938,8 @@ def check_args(args: Args) -> None:
             args.exp_name += "-unfrozen"
         if args.label == "oldest":
             args.exp_name += "-oldest"
+        if args.standardize:
+            args.exp_name += "-standardized"
 
 
 def parse_flags() -> Args:

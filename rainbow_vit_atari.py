@@ -44,6 +44,7 @@ import time
 import uuid
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -101,7 +102,7 @@ class Args:
     patch_size: int | None = None
     """the ViT's patch size (Table 1; default: that of --pretrained, or else 8)"""
     pretrained: Path | None = None
-    """start from this encoder.pt, or the authors' state dict; resuming needs it in place"""
+    """start from the encoder in this file, ours or another's; resuming needs it in place"""
     freeze_encoder: bool = False
     """train only the head"""
     env_id: str = "MsPacmanNoFrameskip-v4"
@@ -162,6 +163,8 @@ class Args:
     """the project for --track"""
     wandb_entity: str | None = None
     """the user or team for --track (default: that of your login)"""
+    pretrained_key: str | None = None
+    """which encoder to take, if --pretrained holds several: a part of its keys, such as teacher"""
 
     def __post_init__(self) -> None:
         if self.save_replay and self.collect_steps is None:
@@ -287,7 +290,7 @@ class Agent(nn.Module):
         self.atoms = nn.Buffer(torch.linspace(-V_MAX, V_MAX, ATOMS), persistent=False)
         encoder, features = make_encoder(args.encoder, args.patch_size)
         if args.pretrained:
-            weights, *_ = read_encoder(args.pretrained)
+            weights, *_ = read_encoder(args.pretrained, args.pretrained_key, verbose=True)
             encoder.load_state_dict(weights)
         encoder.requires_grad_(not args.freeze_encoder)
         self.online = QNetwork(encoder, features, actions)
@@ -656,34 +659,139 @@ def encoder_label(args: Args) -> str:
     return f"{args.encoder}{args.patch_size}"
 
 
-def read_encoder(path: Path) -> tuple[dict[str, Tensor], str, int | None, str]:
-    """A file's weights, the encoder and patch size that they fit exactly, and their method."""
-    saved = load(path)
-    weights = saved.get("weights", {}) if "script" in saved else saved  # ours, or a state dict
-    shapes = {key: getattr(value, "shape", None) for key, value in weights.items()}
-    patch_shape = shapes.get("patch_embed.proj.weight")
-    patch_size = patch_shape[-1] if patch_shape else None
+# --- Finding the encoder in the file that --pretrained names ---
 
-    misfits = {}  # for each encoder, the keys that are missing, extra or of another shape
-    for name in FEATURES:
-        with torch.device("meta"):
-            encoder, _ = make_encoder(name, patch_size)
-        expected = {key: value.shape for key, value in encoder.state_dict().items()}
-        misfits[name] = [str(key) for key, _ in shapes.items() ^ expected.items()]
-    nearest = "vit" if patch_size else min(misfits, key=lambda name: len(misfits[name]))
-    if misfits[nearest]:
-        key = min(misfits[nearest])
-        raise ValueError(f"{path} fits no encoder: the nearest, {nearest}, differs at {key!r}")
-    if not all(x.isfinite().all() for x in weights.values()):
+
+class Candidate(NamedTuple):
+    """The tensors behind one prefix of a file, held against one encoder."""
+
+    place: str  # the prefix, such as teacher.backbone; a dot stands for none
+    name: str
+    patch_size: int | None
+    weights: dict[str, Tensor]
+    misfits: list[str]  # the keys that are missing, extra or of another shape, and which of these
+    left_out: list[str]  # what stands beside the encoder, such as a head
+
+
+def read_encoder(
+    path: Path, key: str | None = None, verbose: bool = False
+) -> tuple[dict[str, Tensor], str, int | None, str]:
+    """A file's weights, the encoder and patch size that they fit exactly, and their method."""
+    saved = load_foreign(path)
+    tensors = dict(named_tensors(saved))
+    candidates = [compare(tensors, *start) for start in encoder_starts(tensors)]
+    if not candidates:
+        some = ", ".join(map(str, list(tensors or saved)[:3]))
+        raise ValueError(f"{path} fits no encoder ({', '.join(FEATURES)}); its keys begin: {some}")
+    if all(each.misfits for each in candidates):
+        nearest = max(candidates, key=lambda each: len(each.weights) - len(each.misfits))
+        problem = f"the nearest, {nearest.name}, differs at {nearest.misfits[0]}"
+        raise ValueError(f"{path} fits no encoder: {problem}")
+
+    found = choose([each for each in candidates if not each.misfits], path, key)
+    if not all(x.isfinite().all() for x in found.weights.values()):
         raise ValueError(f"{path} holds weights that are not finite")
-    return weights, nearest, patch_size, saved.get("method", path.stem)
+    if verbose:
+        rest = f", without {', '.join(found.left_out)}" if found.left_out else ""
+        print(f"Took the {found.name} encoder at {found.place!r} in {path}{rest}")
+    method = saved.get("method", path.stem) if "script" in saved else path.stem
+    return found.weights, found.name, found.patch_size, method
+
+
+class Ignored:
+    """Stands in for the classes and functions that a file names, so that none of them runs."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
+
+
+class PlainDict:
+    """Stands in for a library's own kind of dictionary, which torch would refuse to fill."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def load_foreign(path: Path) -> dict[str, Any]:
+    """Like load, for files with settings beside their weights, such as DINO's Namespace."""
+    stand_ins: list[Any] = []
+    with suppress(Exception):  # load says what is wrong with the file
+        for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            stand_ins.append((PlainDict if "dict" in name.lower() else Ignored, name))
+    with torch.serialization.safe_globals(stand_ins):
+        return load(path)
+
+
+def named_tensors(tree: dict, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """{"teacher": {"norm.bias": x}, "epoch": 3} gives ("teacher.norm.bias", x)."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from named_tensors(value, f"{prefix}{key}.")
+        elif isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+
+
+def encoder_shapes(name: str, patch_size: int | None) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        encoder, _ = make_encoder(name, patch_size)
+    return {key: tuple(value.shape) for key, value in encoder.state_dict().items()}
+
+
+def encoder_starts(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str, int | None]]:
+    """The prefix, encoder and patch size wherever a key is that of an encoder's first filters."""
+    for name in FEATURES:
+        first = next(key for key, shape in encoder_shapes(name, None).items() if len(shape) == 4)
+        for key, filters in tensors.items():
+            if f".{key}".endswith(f".{first}") and filters.ndim == 4:
+                yield key.removesuffix(first), name, filters.shape[-1] if name == "vit" else None
+
+
+def compare(tensors: dict[str, Tensor], prefix: str, name: str, patch: int | None) -> Candidate:
+    """An extra key beside the encoder's layers is a head. Within them, it is another network."""
+    expected = encoder_shapes(name, patch)
+    layers = {key.split(".")[0] for key in expected}
+    behind = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+    weights = {key: x for key, x in behind.items() if key.split(".")[0] in layers}
+    left_out = sorted({key.split(".")[0] for key in behind} - layers)
+
+    misfits = []
+    for key in expected | weights:
+        if key not in weights:
+            misfits.append(f"{prefix + key!r}, which is missing")
+        elif key not in expected:
+            misfits.append(f"{prefix + key!r}, which is extra")
+        elif (shape := tuple(weights[key].shape)) != expected[key]:
+            misfits.append(f"{prefix + key!r}, which is {shape} and not {expected[key]}")
+    return Candidate(prefix.removesuffix(".") or ".", name, patch, weights, misfits, left_out)
+
+
+def choose(found: list[Candidate], path: Path, key: str | None) -> Candidate:
+    """The one encoder whose place is `key`, or has it as a part. Equal copies count as one."""
+    chosen = found
+    if key:
+        exact = [each for each in found if each.place == key]
+        chosen = exact or [each for each in found if f".{key}." in f".{each.place}."]
+
+    def is_copy(other: Candidate) -> bool:
+        first = chosen[0].weights
+        return all(k in first and torch.equal(x, first[k]) for k, x in other.weights.items())
+
+    if not chosen or not all(map(is_copy, chosen[1:])):
+        places = ", ".join(f"{each.place!r} ({each.name})" for each in found)
+        raise ValueError(f"{path} holds encoders at {places}; name one with --pretrained-key")
+    return chosen[0]
 
 
 def pretrained_label(args: Args) -> str:
     """Takes --encoder and --patch-size from --pretrained, and adds its method: vit-dino, ..."""
     if not args.pretrained:
+        if args.pretrained_key:
+            raise ValueError("--pretrained-key needs --pretrained")
         return encoder_label(args)
-    _, name, patch_size, method = read_encoder(args.pretrained)
+    _, name, patch_size, method = read_encoder(args.pretrained, args.pretrained_key)
+    if args.pretrained_key:
+        method += f"-{args.pretrained_key}"
     for key, found in {"encoder": name, "patch_size": patch_size}.items():
         given = getattr(args, key)
         if given not in (None, found):

@@ -120,7 +120,7 @@ class Args:
     data: Path | None = None
     """a folder of games in the DQN Replay format (default: play at random instead)"""
     games: tuple[str, ...] = ()
-    """the games (default: all in --data, or else the paper's ten)"""
+    """the games, or any folders in --data (default: all of those, or else the paper's ten)"""
     checkpoints: tuple[int, ...] = ()
     """the files of each game (default: 1, 25 and the last; all of them if there is no 25)"""
     max_frames: int | None = None
@@ -437,10 +437,12 @@ def main(args: Args | None = None) -> None:
     name = args.games[0] if len(args.games) == 1 else f"{len(args.games)}-games"
     with Run(args, name, device, "encoder.pt") as run:
         metrics = run.saved.get("metrics", {})  # the latest value of each
+        files = run.saved.get("data_files")
         if not run.finished:
             data.load()
             if run.saved and run.saved["data"] != data.checksum:
-                sys.exit(f"error: the data has changed since {run.folder} began; change --run-dir")
+                data.load_as_first_read(run)
+            files = data.files
             if run.saved:
                 run.restore(agent)
 
@@ -462,10 +464,12 @@ def main(args: Args | None = None) -> None:
                     log_pictures(run, agent.pictures(stacks.to(device)))
 
             weights = agent.method.backbone.state_dict()
-            run.save(run.weights, weights=weights, method=args.ssl, metrics=metrics)
+            run.save(
+                run.weights, weights=weights, method=args.ssl, metrics=metrics, data_files=files
+            )
 
         summary = f"Final loss {metrics['losses/total']:.4g}; the encoder is {run.weights}"
-        run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics)
+        run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics, data_files=files)
 
 
 # --- Augmentation (appendix E). The three frames act as R, G and B: [B, 3, H, H] in [0, 1] ---
@@ -1124,6 +1128,7 @@ class Dataset:
             print(f"{read.args[0]}: {len(starts[-1]):,} samples from {rows:,} rows")
             at += rows
         self.starts = np.concatenate(starts)
+        self.files = [str(read.args[0]) for read, _ in self.sources if read.func is read_frames]
         some_frames = self.frames[::997].cpu().numpy()  # enough to notice other data
         self.checksum = zlib.crc32(self.starts.tobytes() + some_frames.tobytes())
         self.batches = len(self.starts) // self.batch_size  # in an epoch
@@ -1131,6 +1136,17 @@ class Dataset:
         print(f"{len(self.starts):,} samples in all, on the {self.frames.device.type}")
         if not self.batches:
             sys.exit("error: that is less than a batch; raise --max-frames or lower --batch-size")
+
+    def load_as_first_read(self, run: "Run") -> None:
+        """The oldest runs took 501 for the last checkpoint, and ignored a ring's write position."""
+        self.sources = find_sources(run.args, corrected=False)
+        rows = sum(count for _, count in self.sources)
+        if rows != len(self.frames):
+            self.frames = self.frames.new_empty(rows, 84, 84)
+        self.load()
+        if self.checksum != run.saved["data"]:
+            sys.exit(f"error: the data has changed since {run.folder} began; change --run-dir")
+        print("warning: this run goes on with misread data; a new run would not", file=sys.stderr)
 
     def batch(self, step: int) -> Tensor:
         """uint8 [3 or 1, B, STACK, 84, 84]. The order depends on the seed and the epoch alone."""
@@ -1145,21 +1161,24 @@ class Dataset:
         return self.frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-def find_sources(args: Args) -> list[tuple[partial, int]]:
+def find_sources(args: Args, corrected: bool = True) -> list[tuple[partial, int]]:
     """For each file or game, the function that reads it and the rows to read."""
     assert args.max_frames is not None
     if not args.data:
         return [(partial(play_at_random, game, args.seed), args.max_frames) for game in args.games]
     found = list_data(args.data)
+    if not found:
+        sys.exit(f"error: {no_data(args.data)}")
     paths = []
     for game in args.games:
         files = found.get(game, {})
+        order = in_time_order(files) if corrected else sorted(files)
         if args.checkpoints:
             numbers = set(args.checkpoints)
         elif 25 in files:  # the authors' choice: early, middle and late play
-            numbers = {1, 25, max(files)} & files.keys()
+            numbers = {1, 25, order[-1]} & files.keys()
         else:
-            numbers = set(files) or {0}
+            numbers = set(order) or {0}
         for number in sorted(numbers):
             if number not in files:
                 sys.exit(
@@ -1167,7 +1186,8 @@ def find_sources(args: Args) -> list[tuple[partial, int]]:
                     f" checkpoints of {game} are {sorted(files)}. Change --games or --checkpoints"
                 )
             paths.append(files[number])
-    return [(partial(read_frames, path), min(valid_rows(path), args.max_frames)) for path in paths]
+    read = partial(read_frames, ring=corrected)
+    return [(partial(read, path), min(valid_rows(path), args.max_frames)) for path in paths]
 
 
 def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
@@ -1185,18 +1205,80 @@ def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
     return whole_spans(np.zeros_like(terminal), terminal, span)
 
 
+DATA_FILES = ("observation_*.gz", "$store$_observation_ckpt.*.gz")  # as renamed, and the original
+SGI_NUMBERS = {101, 201, 301, 401, 501}  # SGI's download script: checkpoint 1 of runs 1 to 5
+
+
 def list_data(data: Path) -> dict[str, dict[int, Path]]:
-    """Each game's observation files by checkpoint, in either layout; of several runs, the first."""
-    found: dict[str, dict[int, Path]] = {}
-    for pattern in "*/observation_*.gz", "*/*/replay_logs/$store$_observation_ckpt.*.gz":
-        for path in sorted(data.glob(pattern)):
-            with suppress(ValueError):  # not a game's folder, or not a checkpoint's name
-                number = int(path.stem.replace(".", "_").split("_")[-1])
-                game = game_name(path.relative_to(data).parts[0])
-                files = found.setdefault(game, {})
+    """Each game's observation files by checkpoint, in either layout; of several runs, the first.
+
+    `data` is a folder of games, or any folder within one game.
+    """
+    folders: dict[Path, dict[int, Path]] = {}
+    for name, depth in itertools.product(
+        DATA_FILES, ["", "*/", "*/replay_logs/", "*/*/replay_logs/"]
+    ):
+        for path in sorted(data.glob(depth + name)):
+            if number := re.search(r"[._](\d+)\.gz$", path.name):
+                files = folders.setdefault(game_folder(path), {})
                 if all(other.parent == path.parent for other in files.values()):
-                    files[number] = path
+                    files[int(number[1])] = path
+
+    found = {}
+    names = [as_game(folder.name) or folder.name for folder in folders]
+    for name, (folder, files) in zip(names, folders.items(), strict=True):
+        is_unique = names.count(name) == 1  # Pong and pong-v2 each go by their own spelling
+        found[name if is_unique else os.path.relpath(folder, data)] = files
     return found
+
+
+def as_game(text: str) -> str | None:
+    with suppress(ValueError):
+        return game_name(text)
+    return None
+
+
+def game_folder(observations: Path) -> Path:
+    """Pong, of Pong/observation_1.gz and of Pong/1/replay_logs/$store$_observation_ckpt.1.gz."""
+    folder = Path(os.path.abspath(observations)).parent
+    if folder.name != "replay_logs":
+        return folder
+    run = folder.parent
+    return run.parent if run.name.isdigit() or as_game(run.parent.name) else run
+
+
+def data_name(text: str, found: dict[str, Any]) -> str:
+    """What list_data calls a folder, from its own name or from any spelling of its game."""
+    name = text.strip().rstrip("/")
+    if text in found or name in found:
+        return text if text in found else name
+    try:
+        return game_name(name)
+    except ValueError as error:
+        if not found:
+            raise
+        raise ValueError(f"{error}, and --data holds {', '.join(found)}") from None
+
+
+def no_data(data: Path) -> str:
+    """Why list_data found nothing, and the folders further down in which it would."""
+    for depth in range(2, 7):
+        paths = [path for name in DATA_FILES for path in data.glob("*/" * depth + name)]
+        folders = {data / os.path.relpath(game_folder(path).parent, data) for path in paths}
+        if choices := " or ".join(sorted(shlex.quote(str(folder)) for folder in folders)):
+            return f"the games are further down than {data}; give --data {choices}"
+    if data.is_file():
+        return f"--data takes a folder, such as {data.parent}, and {data} is a file"
+    return (
+        f"{data} holds no <Game>/observation_<N>.gz, nor original DQN Replay files;"
+        " rainbow_vit_atari.py --save-replay makes data, and benchmark/import_frames.py converts it"
+    )
+
+
+def in_time_order(files: dict[int, Path]) -> list[int]:
+    """A game's checkpoints, without SGI's extra ones. After a 500, though, 501 is just the next."""
+    numbers = [n for n in files if n not in SGI_NUMBERS or n - 1 in files]
+    return sorted(numbers or files)
 
 
 def beside(observations: Path, field: str) -> Path:
@@ -1244,21 +1326,30 @@ def valid_rows(observations: Path) -> int:
         rows = read_header(file)
     if rows == 1_000_000:  # the size of its ring
         rows -= 1
-    if beside(observations, "add_count").exists():
-        with unpack(beside(observations, "add_count")) as file:
-            added = np.lib.format.read_array(file).item()
-            rows = int(np.clip(added, 0, rows))
-    return rows
+    added = rows_added(observations)
+    return rows if added is None else min(added, rows)
 
 
-def read_frames(observations: Path, out: Tensor, span: int) -> np.ndarray:
+def rows_added(observations: Path) -> int | None:
+    """How many rows were ever written to the ring, where a file says so."""
+    if not beside(observations, "add_count").exists():
+        return None
+    with unpack(beside(observations, "add_count")) as file:
+        return max(int(np.lib.format.read_array(file).item()), 0)
+
+
+def read_frames(observations: Path, out: Tensor, span: int, ring: bool = True) -> np.ndarray:
     """Streams a file's first rows into `out`, and returns where `span` rows make one sample."""
     terminal = np.zeros(len(out), bool)
     if beside(observations, "terminal").exists():
         terminal = read_column(observations, "terminal")[: len(out)] > 0
     blank = np.zeros(len(out), bool)
     with unpack(observations) as file:
-        read_header(file)
+        capacity = read_header(file)
+        added = rows_added(observations)
+        if ring and added and added > capacity:
+            # With 80 rows written to a ring of 60, row 19 is the newest and row 20 the oldest.
+            terminal |= np.arange(len(out)) == (added - 1) % capacity
         for at in tqdm(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
             rows = slice(at, at + 1000)
             chunk = np.empty(out[rows].shape, np.uint8)
@@ -1349,13 +1440,20 @@ def views_and_attention(method: Any, stacks: Tensor) -> dict[str, Tensor]:
     return pictures
 
 
-def attention_maps(vit: Any, obs: Tensor) -> Tensor:
-    """Where the class token looks in the last block: [B, heads, 84, 84], scaled to [0, 1]."""
+def class_attention(vit: Any, obs: Tensor) -> Tensor:
+    """The class token's attention to each patch in the last block: [B, heads, patches]."""
     q, k, _ = vit.blocks[-1].qkv(vit.tokens(obs))
     scores = q[:, :, :1] @ k.mT / math.sqrt(q.shape[-1])
-    attention = scores.softmax(dim=3)[:, :, 0, 1:]  # [B, heads, patches]
+    return scores.softmax(dim=3)[:, :, 0, 1:]
+
+
+def attention_maps(vit: Any, obs: Tensor) -> Tensor:
+    """That attention as pictures [B, heads, 84, 84], from 0 at a map's least to 1 at its most."""
+    attention = class_attention(vit, obs)
+    attention = attention - attention.amin(dim=2, keepdim=True)  # it is often nearly uniform
+    attention = attention / attention.amax(dim=2, keepdim=True).clamp(min=1e-12)
     patch = vit.patch_embed["proj"].stride[0]
-    maps = (attention / attention.amax(dim=2, keepdim=True)).unflatten(2, (84 // patch, -1))
+    maps = attention.unflatten(2, (84 // patch, -1))
     unseen = 84 % patch  # the last rows and columns fill no patch
     return F.pad(F.interpolate(maps, scale_factor=patch), (0, unseen, 0, unseen))
 
@@ -1381,17 +1479,14 @@ def check_args(args: Args) -> None:
     label = encoder_label(args)
     if not args.exp_name:
         args.exp_name = f"pretrain-{label}-{args.ssl}"
-    games = {game_name(game) for text in args.games for game in text.split(",") if game}
-    if not games:
-        games = set(list_data(args.data) if args.data else PAPER_GAMES)
-    args.games = tuple(sorted(games))
+    found = list_data(args.data) if args.data else {}
+    if args.data and not found and not args.games:
+        raise ValueError(no_data(args.data))
+    texts = [part for text in args.games for part in ([text] if text in found else text.split(","))]
+    games = {data_name(text, found) for text in texts if text}
+    args.games = tuple(sorted(games or found or PAPER_GAMES))
     args.checkpoints = tuple(sorted(set(args.checkpoints)))
 
-    if not args.games:
-        raise ValueError(
-            f"{args.data} holds no <Game>/observation_<N>.gz, nor original DQN Replay files;"
-            " rainbow_vit_atari.py --save-replay makes data"
-        )
     if args.checkpoints and not args.data:
         raise ValueError("--checkpoints needs --data")
     if args.ssl == "dino" and (args.patch_size is None or args.patch_size > DINO_LOCAL_SIZE):

@@ -89,7 +89,8 @@ def test_loading_is_strict():
         rainbow.Args(pretrained=path, encoder="resnet")
     for key, changed in {
         "norm.bias": {k: v for k, v in weights.items() if k != "norm.bias"},
-        "head.weight": weights | {"head.weight": torch.ones(1)},
+        "blocks.12.norm1.bias": weights | {"blocks.12.norm1.bias": torch.ones(192)},
+        "blocks.0.ls1.gamma": weights | {"blocks.0.ls1.gamma": torch.ones(192)},
         "cls_token": weights | {"cls_token": torch.ones(1, 1, 384)},
     }.items():
         torch.save(changed, path)
@@ -117,8 +118,7 @@ def test_our_own_file_says_what_it_is(toy_world):
     train("pretrain", f"--ssl vicreg {SMALL_VIT} --max-frames 6 --epochs 1", "vicreg")
     train("probe", "--encoder None --pretrained vicreg/encoder.pt")
     assert results()["exp_name"] == "probe-vit28-vicreg"
-    with pytest.raises(ValueError, match="fits no encoder"):
-        rainbow.Args(pretrained=Path("run/model.pt"))
+    assert rainbow.Args(pretrained=Path("run/model.pt")).exp_name == "rainbow-vit28-model"
 
 
 def test_rainbow_picks_with_the_online_network_and_values_with_the_target():

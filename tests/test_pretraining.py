@@ -112,5 +112,7 @@ def test_attention_maps_are_the_last_blocks():
     attention = pretrain.F.scaled_dot_product_attention(q, k, torch.eye(26).expand(2, 3, 26, 26))
     patches = attention[:, :, 0, 1:]
     maps = pretrain.attention_maps(vit, obs)
-    match(maps[..., :80:16, :80:16].flatten(2), patches / patches.amax(2, keepdim=True))
+    match(pretrain.class_attention(vit, obs), patches)
+    least, most = patches.aminmax(dim=2, keepdim=True)
+    match(maps[..., :80:16, :80:16].flatten(2), (patches - least) / (most - least))
     assert maps.shape == (2, 3, 84, 84) and not maps[..., 80:].any()

@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import report_inputs
 import torch
@@ -107,6 +108,28 @@ def test_a_run_whose_card_chose_its_precision_may_go_on_in_bfloat16(released):
     assert train("pretrain", "--bf16").steps == 7
     with pytest.raises(SystemExit, match="--bf16 was True"):
         train("pretrain")
+
+
+@pytest.mark.parametrize("shape", ["sgi", "ring"])
+@pytest.mark.parametrize("name", ["pretrain", "probe"])
+def test_a_run_that_misread_its_data_goes_on_with_what_it_read(name, shape, released, capsys):
+    for number in (1, 25, 50, 501) if shape == "sgi" else (0,):
+        toys.write_data(Path("copy/Pong"), number, **toys.moving_block(40 + number % 7))
+    if shape == "sgi":
+        toys.write_data(Path("copy/Pong"), 501, action=np.arange(44) % 2, **toys.scenes(44))
+    else:
+        toys.write_array(Path("copy/Pong/add_count_0.gz"), np.array(55))
+    flags = "--data copy --epochs 1" + (" --max-frames 99" if name == "pretrain" else "")
+    with released():
+        old = train(name, flags, "whole")
+        with pytest.raises(SystemExit):
+            train(name, flags, each_step=signal_at(2))
+    with pytest.raises(SystemExit, match="143"):
+        train(name, flags, each_step=signal_at(3))
+    assert train(name, flags).steps == old.steps - 3
+    assert "goes on with misread data" in capsys.readouterr().err
+    if name == "probe":
+        assert results("run")["f1"] == results("whole")["f1"]
 
 
 def test_released_data_and_encoders(released):

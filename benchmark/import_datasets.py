@@ -1,0 +1,226 @@
+"""Reads published Atari datasets row by row, for import_frames.py."""
+
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from linear_probe import (
+    NO_ACTION,
+    as_game,
+    beside,
+    make_env,
+    read_column,
+    read_header,
+    unpack,
+    valid_rows,
+)
+
+
+class Row(NamedTuple):
+    frame: np.ndarray  # uint8, [H, W] or RGB [H, W, 3]
+    action: int = NO_ACTION  # chosen on seeing the frame
+    reward: float = 0.0  # for that action
+    last: bool = False  # of its episode
+
+
+class Source(NamedTuple):
+    """What becomes one checkpoint."""
+
+    path: Path
+    name: str
+    read: Callable[[], Iterator[Row]]
+    fields: list[str]  # which of action and reward it has
+    length: int | None = None  # in frames, where that is known beforehand
+    checkpoint: int | None = None  # DQN Replay's number for it
+    run: int | None = None  # and which of its five runs
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        sys.exit(f'error: reading {kind} needs a library ({error}); pip install -e ".[import]"')
+    except Exception as error:  # each library has errors of its own
+        sys.exit(f"error: cannot read {path} as {kind}: {str(error) or type(error).__name__}")
+
+
+def walk(path: Path) -> Iterator[Path]:
+    """The files at or under a path, through links, but for the hidden ones that systems add."""
+    if not path.is_dir():
+        yield path
+    seen = set()
+    for folder, folders, files in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
+
+
+def find_datasets(files: list[Path]) -> list[Source]:
+    sources = []
+    minari_folders = set()
+    for path in files:
+        game, *_ = parents = Path(os.path.abspath(path)).parents
+        if shard := re.fullmatch(r"run_(\d+)-(\d{5})-of-\d{5}(\.gz)?", path.name):
+            read = partial(read_unplugged, path)
+            numbers = {"checkpoint": int(shard[2]), "run": int(shard[1])}
+            sources.append(Source(path, game.name, read, ["action", "reward"], **numbers))
+        elif path.name == "observation.gz":
+            sources.append(d4rl_source(path, [parent.name for parent in parents]))
+        elif path.name in ("metadata.json", "main_data.hdf5") and parents[0].name == "data":
+            minari_folders.add(path.parent)
+    return sources + [minari_source(folder) for folder in sorted(minari_folders)]
+
+
+# --- RL Unplugged: DQN Replay's minimal actions, and each step's frame beside its action ---
+
+
+def read_unplugged(path: Path) -> Iterator[Row]:
+    """A gzipped TFRecord with one tf.Example for each game, as tensorflow/datasets reads it."""
+    with reading(path, "a shard of RL Unplugged"):
+        from tfrecord import example_pb2, reader
+
+        for record in reader.tfrecord_iterator(str(path), compression_type="gzip"):
+            features = example_pb2.Example.FromString(bytes(record)).features.feature
+            if "observations" not in features:
+                raise ValueError("it holds no whole games; use the folder atari_episodes_ordered")
+            pngs = features["observations"].bytes_list.value
+            actions = list(features["actions"].int64_list.value)
+            rewards = features["clipped_rewards"].float_list.value
+            if features["discounts"].float_list.value[-1] == 0:  # a final state has no real action
+                actions[-1] = NO_ACTION
+            for t, (png, action, reward) in enumerate(zip(pngs, actions, rewards, strict=True)):
+                frame = np.asarray(Image.open(io.BytesIO(png)).convert("L"))
+                yield Row(frame, action, reward, last=t == len(pngs) - 1)
+
+
+# --- d4rl-atari's cache: DQN Replay's own files, as <Game>/<run>/<checkpoint>/<field>.gz ---
+
+
+def d4rl_source(path: Path, folders: list[str]) -> Source:
+    if len(folders) < 3 or not (folders[0].isdigit() and folders[1].isdigit()):
+        sys.exit(f"error: {path} is not at <Game>/<run>/<checkpoint>/, as d4rl-atari keeps it")
+    checkpoint, run, game = folders[:3]
+    fields = [field for field in ("action", "reward") if beside(path, field).exists()]
+    read = partial(read_d4rl, path)
+    return Source(path, game, read, fields, valid_rows(path), int(checkpoint), int(run))
+
+
+def read_d4rl(path: Path) -> Iterator[Row]:
+    """Leaves out the padding, which is written anew. Each row waits to see if padding follows."""
+    rows = valid_rows(path)
+    columns = {
+        "action": np.full(rows, NO_ACTION),
+        "reward": np.zeros(rows),
+        "terminal": np.zeros(rows),
+    }
+    columns |= {
+        field: read_column(path, field) for field in columns if beside(path, field).exists()
+    }
+    waiting = None
+    with unpack(path) as file:
+        read_header(file)
+        for t in range(rows):
+            pixels = file.read(84 * 84)
+            if len(pixels) < 84 * 84:
+                raise EOFError("it is cut short")
+            frame = np.frombuffer(pixels, np.uint8).reshape(84, 84)
+            is_padding = not frame.any()
+            if waiting:
+                yield waiting._replace(last=waiting.last or is_padding)
+            waiting = None
+            if not is_padding:
+                action, reward, terminal = (column[t] for column in columns.values())
+                waiting = Row(frame, action, reward, bool(terminal))
+        file.seek(0, os.SEEK_END)  # this checks the CRC
+    if waiting:
+        yield waiting
+
+
+# --- Minari: an episode has T actions and T + 1 observations ---
+
+
+def minari_source(folder: Path) -> Source:
+    with reading(folder, "a Minari dataset"):
+        import minari
+
+        dataset = minari.MinariDataset(folder)
+        space = dataset.observation_space
+        if space.dtype != np.uint8 or len(space.shape or ()) not in (2, 3):
+            raise ValueError(f"its observations are {space}, not images")
+        game = as_game(dataset.env_spec.id) if dataset.env_spec else None
+        name = game or re.sub(r"-v\d+$", "", dataset.id).replace("/", "-")
+        labels = minari_labels(dataset, game)
+        fields = ["reward"] if labels is None else ["action", "reward"]
+        length = dataset.total_steps + dataset.total_episodes
+        return Source(folder, name, partial(read_minari, folder, dataset, labels), fields, length)
+
+
+def minari_labels(dataset: Any, game: str | None) -> list[int] | None:
+    """For each of the dataset's actions, ours. Of Atari's full 18, only the minimal set has one."""
+    if not hasattr(dataset.action_space, "start") or dataset.action_space.shape:  # not Discrete
+        return None
+    if game and dataset.env_spec.kwargs.get("full_action_space"):
+        ale = make_env(game).get_wrapper_attr("ale")
+        minimal = ale.getMinimalActionSet()
+        return [minimal.index(a) if a in minimal else NO_ACTION for a in ale.getLegalActionSet()]
+    return list(range(dataset.action_space.n))
+
+
+def read_minari(folder: Path, dataset: Any, labels: list[int] | None) -> Iterator[Row]:
+    """Minari decodes a whole episode at once."""
+    with reading(folder, "a Minari dataset"):
+        for episode in dataset.iterate_episodes():
+            actions = [NO_ACTION] * len(episode.actions)
+            if labels:
+                actions = [labels[a - dataset.action_space.start] for a in episode.actions]
+            frames = as_frames(episode.observations, axes_of(episode.observations))
+            for frame, action, reward in zip(frames[:-1], actions, episode.rewards, strict=True):
+                yield Row(frame, action, reward)
+            yield Row(frames[-1], last=True)
+
+
+# --- Arrays of observations, which may be in colour, or stacks of frames ---
+
+
+class Axes(NamedTuple):
+    channel_axis: int | None  # None for plain grey frames
+    is_stack: bool = False  # the channels are successive frames, the newest last
+
+
+def axes_of(observations: np.ndarray) -> Axes:
+    """How to read [T, ...]. Three channels might be colours or a stack: in a stack they slide."""
+    shape = observations.shape
+    if len(shape) == 3 and min(shape[1:]) > 4:
+        return Axes(None)
+    if len(shape) != 4 or (shape[1] <= 4) == (shape[3] <= 4):
+        raise ValueError(f"its shape is {shape}, not [T, H, W], [T, H, W, C] or [T, C, H, W]")
+    axis = 1 if shape[1] <= 4 else 3
+    x = np.moveaxis(observations[:64], axis, 3)
+    slides = (x[1:, ..., :-1] == x[:-1, ..., 1:]).all(axis=(1, 2, 3))
+    if shape[axis] == 1 or slides.sum() > len(slides) / 2:
+        return Axes(axis, is_stack=True)
+    is_opaque = shape[axis] == 4 and (x[..., 3] == x.max()).all()
+    if shape[axis] == 3 or is_opaque:
+        return Axes(axis)
+    raise ValueError(f"its {shape[axis]} channels are neither colours nor frames in order of time")
+
+
+def as_frames(observations: np.ndarray, axes: Axes) -> np.ndarray:
+    """[T, H, W] or RGB [T, H, W, 3]."""
+    if axes.channel_axis is None:
+        return observations
+    x = np.moveaxis(observations, axes.channel_axis, 3)
+    return x[..., -1] if axes.is_stack else x[..., :3]

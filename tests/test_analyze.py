@@ -1,0 +1,116 @@
+"""benchmark/analyze.py, on features whose answer is known."""
+
+import math
+import shlex
+from pathlib import Path
+
+import analyze
+import analyze_figures
+import numpy as np
+import pytest
+import torch
+from short_runs import probe
+from torch import nn
+from toys import moving_block, write_data
+
+
+def with_spectrum(variances, samples=200, width=12):
+    """Features in a random basis, far from the origin, with exactly these eigenvalues."""
+    noise = torch.randn(samples, len(variances), dtype=torch.float64)
+    unit = torch.linalg.qr(noise - noise.mean(dim=0)).Q * math.sqrt(samples - 1)
+    basis = torch.linalg.qr(torch.randn(width, len(variances), dtype=torch.float64)).Q
+    return 50 + unit * torch.tensor(variances).sqrt() @ basis.T
+
+
+@pytest.mark.parametrize(
+    ("variances", "rank"), [([9.0], 1), ([2.0] * 5, 5), ([4.0, 1.0, 1.0], 2**1.5)]
+)
+def test_spectrum_and_rank(variances, rank):
+    spectrum = analyze.covariance_spectrum(with_spectrum(variances))
+    assert spectrum.tolist() == pytest.approx(variances + [0] * (12 - len(variances)), abs=1e-5)
+    assert analyze.effective_rank(spectrum) == pytest.approx(rank)
+    assert analyze.effective_rank(analyze.covariance_spectrum(torch.ones(5, 3))) == 0
+
+
+class Circle(nn.Module):
+    """Reads a frame's value as an angle: (3 + cos, sin, 7). Its two layers are 25% and 10% off."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.tensor([3.0, 0.0, 7.0]))
+        self.first, self.second = nn.ReLU(), nn.GELU()
+
+    def forward(self, obs):
+        self.first(torch.tensor([-1.0, 1, 1, 1]).expand(len(obs), 4))
+        self.second(obs[:, -1, 0, :1] - 7.5 / 255)  # negative for the first eight frames
+        angle = obs[:, -1, 0, 0] * 255 * 2 * math.pi / 80
+        return self.offset + torch.stack([angle.cos(), angle.sin(), 0 * angle], dim=1)
+
+
+def test_every_measure_of_an_encoder_that_goes_round_a_circle():
+    stacks = torch.arange(80, dtype=torch.uint8).view(80, 1, 1, 1).expand(80, 3, 84, 84)
+    found = analyze.analyse("a|b", Circle(), analyze.Frames(stacks, stacks[::10]))
+    std = math.sqrt(40 / 79)
+    assert found.stds == pytest.approx([std, std, 0], abs=1e-6)
+    assert found.sparsity == pytest.approx([0.25, 0.1])
+    angles = np.arange(8) * math.pi / 4
+    assert found.centred_similarity == pytest.approx(np.cos(angles[:, None] - angles), abs=1e-5)
+    assert found.similarity[0, 4] == pytest.approx((4 * 2 + 49) / math.sqrt(65 * 53))
+    row = analyze.table_row(found)
+    del row["Cosine"]
+    assert list(row.values()) == [r"a\|b", "3", "2.0", "0.474", "33.3%", "0.707", "17.5%", "-"]
+
+
+def test_attention_finds_the_one_bright_patch():
+    """Tokens carry their patch's brightness along one direction, which every key reads."""
+    vit = probe.ViT(28).requires_grad_(False)
+    for weight in vit.parameters():
+        weight.zero_()
+    vit.patch_embed["proj"].weight[0] = 1
+    vit.blocks[-1].norm1.weight[:] = 1
+    vit.blocks[-1].attn["qkv"].bias[:192] = 1
+    stacks = torch.zeros(8, 3, 84, 84, dtype=torch.uint8)
+    stacks[..., 28:56, 56:] = 255
+    for strength, spread in (1.0, 1 / 9), (1e-4, 1.0):
+        vit.blocks[-1].attn["qkv"].weight[192:384, 0] = strength
+        found = analyze.analyse("vit", vit, analyze.Frames(stacks, stacks))
+        assert found.attention_spread == pytest.approx(spread, rel=1e-3)
+        assert np.array_equal(found.attention, stacks[:4] / 255)  # however faint the preference
+
+    picture = analyze_figures.overlay(np.full((84, 84), 200), found.attention[0, 0])
+    assert picture[0, 0] == pytest.approx([0.6] * 3)
+    assert picture[40, 70] == pytest.approx([0.92, 0.92, 0.12])
+
+
+def test_the_stretch_lies_in_one_game():
+    times = np.arange(1, 101, dtype=np.uint8)
+    observation = np.tile(times[:, None, None], (1, 84, 84))
+    write_data(Path("data/Pong"), 0, observation=observation, terminal=np.isin(times, [10, 82]))
+    flags = {"data": Path("data"), "env_id": None, "checkpoint": None, "max_frames": 1000}
+    frames = analyze.load_frames(analyze.argparse.Namespace(**flags, samples=2, stretch=10))
+    assert frames.stretch[:, 0, 0, 0].tolist() == list(range(41, 51))
+    assert frames.samples[:, :, 0, 0].tolist() == [[1, 2, 3], [98, 99, 100]]
+
+
+def test_the_command(capsys):
+    write_data(Path("data/Pong"), 0, **moving_block(40))
+    weights = {name: probe.make_encoder("der", None)[0].state_dict() for name in ("a", "dead")}
+    weights["dead"]["2.weight"].zero_()
+    torch.save(weights, "two$s$.pt")
+    torch.save(probe.ViT(28).state_dict(), "vit.pt")
+    analyze.main(shlex.split("two$s$.pt:dead vit.pt --data data --samples 12 --stretch 5"))
+    table = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line[:1] == "|"]
+    names = [row[0].removeprefix("| ") for row in table[2:]]
+    assert names == [r"two\$s\$.pt:dead", "vit.pt", "random der", "random vit28"]
+    assert table[2][2:5] == ["0.0", "0", "100.0%"]
+    drawn = {path.stem for path in Path("analysis").iterdir()}
+    assert drawn == {"spectrum", "spread", "similarity", "sparsity", "attention"}
+
+    for flags, message in {
+        "two$s$.pt": "name one as FILE:KEY",
+        "vit.pt --data data --env-id Alien": "data holds Pong",
+        "vit.pt --data data --max-frames 3": "no two successive",
+        "missing.pt": "is not a file",
+    }.items():
+        with pytest.raises(SystemExit, match=message):
+            analyze.main(shlex.split(flags))
