@@ -13,7 +13,8 @@ from report_statistics import AGGREGATES, Estimate, estimate, normalised, profil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 SCORE = {"atari": "Human-normalised score", "dmc": "Max-normalised score"}
-DIAGNOSTICS = [f"{x}_{y}" for x in ("srank", "dormant") for y in ("encoder", "value", "advantage")]
+LAYERS = ("encoder", "value", "advantage", "hidden")
+DIAGNOSTICS = [f"{x}_{y}" for x in ("srank", "dormant") for y in LAYERS]
 
 
 def colour(index: int) -> Any:

@@ -28,7 +28,8 @@ import tyro
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "extras")]
 GPU = torch.cuda.is_available()
 
 
@@ -39,9 +40,11 @@ class Case(NamedTuple):
     idle: int = 0  # turns of the loop before the first update
     turns: int = 1  # turns of the loop in one step
     bf16: bool = False  # on a GPU, most of the work is in bfloat16
+    only_if_named: bool = False
 
 
 SPR, DER = "--learning-starts 200", "--learning-starts 200 --encoder der"
+BBF = "--learning-starts 40"
 TOV = "--data data --epochs 1000"
 CASES = {
     "spr-byol": Case("spr_ssl_atari", SPR, idle=200),
@@ -51,7 +54,9 @@ CASES = {
     "rainbow-der-buffer-10k": Case("rainbow_vit_atari", f"{DER} --buffer-size 10000", idle=200),
     "rainbow-vit": Case("rainbow_vit_atari", "--learning-starts 40", idle=40),
     "tov-vicreg": Case("tov_vicreg_pretrain", TOV, "--batch-size 16"),
-    "tov-vicreg-bf16": Case("tov_vicreg_pretrain", f"{TOV} --bf16", "--batch-size 16", bf16=True),
+    "tov-vicreg-bf16": Case(
+        "tov_vicreg_pretrain", f"{TOV} --bf16", "--batch-size 16", bf16=True, only_if_named=True
+    ),
     "probe": Case("linear_probe", "--train-size 512 --test-size 9 --epochs 1000000"),
     "playvirtual": Case(
         "sac_spr_dmc",
@@ -60,6 +65,9 @@ CASES = {
         idle=80,
         turns=4,
     ),
+    "bbf-byol": Case("bbf_ssl_atari", BBF, idle=41, only_if_named=True),
+    "bbf-barlow": Case("bbf_ssl_atari", f"{BBF} --ssl barlow", idle=41, only_if_named=True),
+    "sr-spr-byol": Case("bbf_ssl_atari", f"{BBF} --agent sr-spr", idle=41, only_if_named=True),
 }
 MODES = {"eager": "--no-cudagraphs", "graphed": "", "compiled": "--compile"}
 
@@ -186,7 +194,7 @@ def main(argv: list[str] | None = None) -> None:
         "--cases",
         nargs="+",
         choices=CASES,
-        default=[name for name, case in CASES.items() if not case.bf16],
+        default=[name for name, case in CASES.items() if not case.only_if_named],
         metavar="CASE",
         help=", ".join(CASES),
     )

@@ -107,9 +107,9 @@ def words(texts: list[str]) -> list[str]:
 
 def plan(args: argparse.Namespace, extra: list[str]) -> list[Job]:
     """A job for each variant, game and seed, in {out}/{script}/{variant}/{game}/seed{seed}."""
-    beside = HERE.parent / args.script.with_suffix(".py").name
-    script = args.script if args.script.is_file() else beside
-    if not script.is_file():
+    file = args.script.with_suffix(".py").name
+    places = args.script, HERE.parent / file, HERE.parent / "extras" / file
+    if not (script := next((path for path in places if path.is_file()), None)):
         sys.exit(f"error: there is no script {args.script}")
     nodes = ast.walk(ast.parse(script.read_bytes()))
     fields = {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}

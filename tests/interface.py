@@ -107,8 +107,10 @@ def describe(module):
 
 
 if __name__ == "__main__":
-    sys.path[:0] = [".", "benchmark"]
-    files = sorted([*Path().glob("*.py"), *Path("benchmark").glob("*.py")])
+    sys.path[:0] = [".", "benchmark", "extras"]
+    files = sorted(
+        [*Path().glob("*.py"), *Path().glob("benchmark/*.py"), *Path().glob("extras/*.py")]
+    )
     modules = []
     for file in files:
         found = describe(importlib.import_module(file.stem))

@@ -11,10 +11,10 @@ import torch
 FOLDER = Path(__file__).parent / "reference"
 
 
-def cases(pattern):
+def cases(*patterns):
     """Runs a test once for each matching file, given as `case`."""
-    names = sorted(path.stem for path in FOLDER.glob(pattern))
-    assert names, pattern
+    names = sorted(path.stem for pattern in patterns for path in FOLDER.glob(pattern))
+    assert len(names) >= len(patterns), patterns
     return pytest.mark.parametrize("case", names)
 
 

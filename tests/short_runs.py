@@ -12,6 +12,7 @@ import torch
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import bbf_ssl_atari as bbf
 import linear_probe as probe
 import rainbow_vit_atari as rainbow
 import sac_spr_dmc as sac
@@ -19,7 +20,14 @@ import spr_ssl_atari as spr
 import tov_vicreg_pretrain as pretrain
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = {"spr": spr, "rainbow": rainbow, "pretrain": pretrain, "probe": probe, "sac": sac}
+SCRIPTS = {
+    "spr": spr,
+    "rainbow": rainbow,
+    "pretrain": pretrain,
+    "probe": probe,
+    "sac": sac,
+    "bbf": bbf,
+}
 # About ten updates each, in the toy_world fixture. A later flag overrides an earlier one.
 SHORT = {
     "spr": "--total-timesteps 35 --learning-starts 25 --buffer-size 30 --batch-size 3 --jumps 2"
@@ -31,6 +39,8 @@ SHORT = {
     "sac": "--env-id toy --total-timesteps 60 --learning-starts 15 --buffer-size 24 --batch-size 4"
     " --ssl-batch-size 3 --jumps 2 --virtual-trajectories 2 --image-size 16 --filters 4"
     " --hidden-width 16 --model-width 8 --eval-every 40 --eval-episodes 2",
+    "bbf": "--total-timesteps 35 --learning-starts 28 --reset-interval 4 --batch-size 2 --jumps 2"
+    " --width 1 --hidden 8 --eval-episodes 2",
 }
 SMALL_VIT = "--encoder vit --patch-size 28"
 

@@ -16,7 +16,7 @@ from short_runs import ROOT, SHORT, curve, results
 
 
 def start(script, flags):
-    folder = Path(f"only {script}")
+    folder = Path(f"only {Path(script).name}")
     folder.mkdir(exist_ok=True)
     copy = shutil.copy(ROOT / f"{script}.py", folder)
     env = {k: v for k, v in os.environ.items() if k not in ("MUJOCO_GL", "PYOPENGL_PLATFORM")}
@@ -77,6 +77,14 @@ def test_spr_survives_ctrl_c_and_a_kill():
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert results("my run")["returns"] == results("whole")["returns"]
     assert curve("losses/ssl", "my run") == curve("losses/ssl", "whole")
+
+
+@pytest.mark.parametrize("flags", ["--agent bbf --ssl barlow", "--agent sr-spr --replay-ratio 1"])
+def test_bbf_and_sr_spr(flags):
+    flags += " --env-id Breakout --eval-episodes 1 --eval-max-frames 200 --run-dir run"
+    run("extras/bbf_ssl_atari", f"{SHORT['bbf']} {flags}")
+    assert results()["exp_name"] in ("bbf-barlow", "sr-spr-byol-rr1")
+    assert curve("losses/ssl")[-1][1] > 0
 
 
 @pytest.mark.gl

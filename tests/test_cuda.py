@@ -17,6 +17,10 @@ CASES = [  # a few dozen updates each, and the step at which to stop halfway
     ("pretrain", f"{SMALL_VIT} --epochs 5 --bf16", 12),
     ("pretrain", f"--ssl dino {SMALL_VIT} --epochs 5 --recompute True", 12),
     ("spr", "--total-timesteps 60 --eval-every 9", 42),
+    *(
+        ("bbf", f"{flags} --replay-ratio 2 --total-timesteps 62 --reset-interval 12", 45)
+        for flags in ("--prioritized", "--ssl barlow", "--agent sr-spr --ssl vicreg")
+    ),
     ("probe", "--epochs 6", 12),
     ("probe", "--epochs 6 --no-freeze-encoder", 12),
     *(("sac", f"--ssl {ssl} --total-timesteps 110", 71) for ssl in ("playvirtual", "vicreg")),

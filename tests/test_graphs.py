@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from short_runs import SCRIPTS, SMALL_VIT, pretrain, sac, spr, train
+from short_runs import SCRIPTS, SMALL_VIT, bbf, pretrain, sac, spr, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,6 +26,8 @@ CASES = [
     ("probe", ""),
     ("probe", "--no-freeze-encoder"),
     *(("sac", f"--ssl {ssl}") for ssl in sac.VARIANTS),
+    *(("bbf", f"--ssl {ssl}") for ssl in bbf.VARIANTS if not ssl.startswith("naked-")),
+    ("bbf", "--agent sr-spr --replay-ratio 1 --prioritized --early-bootstrap"),
 ]
 HOST_READS = ("_local_scalar_dense", "nonzero", "lift_fresh")
 
@@ -131,15 +133,19 @@ def test_the_contract_catches(fault):
             checked()
 
 
-@pytest.mark.parametrize(("name", "flags"), CASES)
-def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
-    """On the meta device, a tensor on the CPU or a read of any value is an error."""
-    script = SCRIPTS[name]
+def use_meta(script, monkeypatch):
     monkeypatch.setattr(script, "set_up", lambda _: torch.device("meta"))
     if hasattr(script, "adam"):  # the fused kernel has no meta version
         monkeypatch.setattr(script, "adam", partial(torch.optim.Adam, capturable=True))
         module = sys.modules[torch.optim.Adam.__module__]
         monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["meta"])
+
+
+@pytest.mark.parametrize(("name", "flags"), CASES)
+def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
+    """On the meta device, a tensor on the CPU or a read of any value is an error."""
+    script = SCRIPTS[name]
+    use_meta(script, monkeypatch)
     if script is pretrain:
         dataset = pretrain.Dataset
         monkeypatch.setattr(pretrain, "Dataset", lambda args, _: dataset(args, CPU))
@@ -163,6 +169,7 @@ def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
         ("pretrain", ""),
         ("probe", ""),
         ("sac", "--ssl playvirtual"),
+        ("bbf", "--prioritized --reset-interval 1 --total-timesteps 31"),
     ],
 )
 def test_compile_sees_whole_losses_and_compiles_once(name, flags, toy_world, monkeypatch):
@@ -220,6 +227,51 @@ def test_n_calls_make_n_updates_each_with_its_own_input(calls, monkeypatch):
         update(i)
     warm_up = [event for i in range(min(calls, 3)) for event in ("side waits", i, "main waits")]
     assert gpu.log == warm_up + ["capture"] * (calls > 3) + list(range(3, calls))
+
+
+ACROSS_A_RESET = "--replay-ratio 1 --learning-starts 10 --reset-interval 13 --total-timesteps 27"
+
+
+@pytest.mark.parametrize("check", ["contract", "meta", "fake graph"])
+def test_bbfs_update_on_each_side_of_a_reset(check, toy_world, monkeypatch):
+    """Five updates come before the reset at step 15 and two after, with n and gamma moving."""
+    monkeypatch.setattr(bbf, "ANNEALING_UPDATES", 4)
+    gpu = FakeGPU(monkeypatch)
+    n_steps = []
+    reset = bbf.Agent.reset
+    monkeypatch.setattr(bbf.Agent, "reset", lambda agent: n_steps.append("reset") or reset(agent))
+
+    class Watched(bbf.Graphed):
+        def __init__(self, function, device, enabled):
+            super().__init__(function, device, enabled)
+            self.is_update = isinstance(function, partial)
+            if check == "contract":
+                self.function = with_contract(function)
+            if check == "fake graph" and self.is_update:
+                self.stream = gpu.side
+                self.function = lambda: gpu.launch(
+                    lambda: n_steps.append(function()["charts/n_step"])
+                )
+
+        def __call__(self, *values):
+            outputs = super().__call__(*values)
+            if self.is_update and check != "fake graph":
+                n_steps.append(outputs["charts/n_step"])
+            if len(n_steps) == 8:
+                raise Checked
+            return torch.zeros(()) if check == "meta" else outputs
+
+    if check == "meta":
+        use_meta(bbf, monkeypatch)
+    monkeypatch.setattr(bbf, "Graphed", Watched)
+    with pytest.raises(Checked):
+        train("bbf", f"{ACROSS_A_RESET} --prioritized")
+    assert n_steps.pop(5) == "reset"
+    if check == "meta":
+        assert all(n.is_meta for n in n_steps)
+    else:
+        assert n_steps == [10, 7, 5, 4, 3, 10, 7]
+    assert gpu.log.count("capture") == (check == "fake graph")
 
 
 def test_a_failed_capture_names_the_way_out(monkeypatch):

@@ -13,9 +13,9 @@ import report_inputs
 import torch
 import toys
 from short_runs import ROOT, SCRIPTS, SMALL_VIT, flatten, results, signal_at, train
+from test_released_interface import RELEASES
 
 pytestmark = pytest.mark.usefixtures("toy_world")
-COMMITS = sorted(path.stem for path in Path(__file__).with_name("released").glob("*.json"))
 # Each run, and a step about halfway through its updates.
 RUNS = [
     ("spr", "", 31),
@@ -32,21 +32,23 @@ RUNS = [
 ]
 
 
-@pytest.fixture(scope="module", params=COMMITS)
+@pytest.fixture(scope="module", params=RELEASES)
 def old_scripts(request, tmp_path_factory):
-    """A release's five scripts, read from git's history."""
+    """A release's scripts, read from git's history."""
     if not shutil.which("git"):
         pytest.skip("needs git")
     folder = tmp_path_factory.mktemp(request.param)
     scripts = {}
     for name, script in SCRIPTS.items():
-        file = f"{script.__name__}.py"
+        if script.__name__ not in RELEASES[request.param]:
+            continue
+        file = Path(script.__file__).relative_to(ROOT)
         command = ["git", "-C", ROOT, "show", f"{request.param}:{file}"]
         shown = subprocess.run(command, capture_output=True)
         if shown.returncode:
             pytest.skip(f"needs a clone with commit {request.param}")
-        (folder / file).write_bytes(shown.stdout)
-        spec = importlib.util.spec_from_file_location(f"{name}_{request.param}", folder / file)
+        (folder / file.name).write_bytes(shown.stdout)
+        spec = importlib.util.spec_from_file_location(f"{name}_{request.param}", folder / file.name)
         scripts[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(scripts[name])
     return scripts

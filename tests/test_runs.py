@@ -21,7 +21,7 @@ from short_runs import (
 )
 
 pytestmark = pytest.mark.usefixtures("toy_world")
-HALFWAY = {"spr": 31, "rainbow": 31, "pretrain": 3, "probe": 7, "sac": 47}
+HALFWAY = {"spr": 31, "rainbow": 31, "pretrain": 3, "probe": 7, "sac": 47, "bbf": 31}
 every_script = pytest.mark.parametrize("name", SCRIPTS)
 
 
@@ -42,6 +42,7 @@ def interrupt(name, flags="", number=signal.SIGTERM):
         ("spr", "--ssl barlow --tau 0.5"),
         ("pretrain", f"--ssl dino {SMALL_VIT} --max-frames 6 --batch-size 2"),
         ("probe", "--no-freeze-encoder"),
+        ("bbf", "--agent sr-spr --ssl barlow --prioritized --replay-ratio 2 --reset-interval 1"),
         ("sac", "--ssl playvirtual --action-repeat 3 --learning-starts 5"),
     ],
 )
@@ -209,6 +210,13 @@ def test_a_signal_does_not_wait_for_sacs_evaluation(monkeypatch):
         ("pretrain", "--data None --max-frames 2000000000", "lower --max-frames"),
         ("pretrain", "--encoder resnet --batch-size 500000", "lower --batch-size"),
         ("probe", "--train-size 2", "at least --batch-size"),
+        ("bbf", "--ssl barlow --replay-ratio 3", "--replay-ratio must be even"),
+        ("bbf", "--replay-ratio 0 --reset-interval None", "--replay-ratio must be"),
+        ("bbf", "--gamma 1", "--gamma must be in [0, 1)"),
+        ("bbf", "--learning-starts 9", "at least 10"),
+        ("bbf", "--total-timesteps 29", "must exceed --learning-starts + 1"),
+        ("bbf", "--total-timesteps 2000000000", "lower --total-timesteps"),
+        ("bbf", "--width 2048", "--width must be"),
         ("sac", "--total-timesteps 30", "must exceed 2 x --learning-starts"),
         ("sac", "--image-size 14", "at least 15"),
         ("sac", "--jumps 16", "--jumps must fit"),

@@ -5,15 +5,17 @@ import dataclasses
 import re
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 from short_runs import ROOT, SCRIPTS
 from test_released_interface import RELEASES
 
-SOURCES = {name: (ROOT / f"{script.__name__}.py").read_text() for name, script in SCRIPTS.items()}
+SOURCES = {name: Path(script.__file__).read_text() for name, script in SCRIPTS.items()}
 # Each script has its own version of these. Any other deliberate difference gets another name.
 OWN = {"Args", "Agent", "main", "STACK", "Variant", "VARIANTS"}
 OWN |= {"Batch", "ReplayBuffer", "Dataset", "QNetwork", "check_args", "NOISE_SIGMA"}
+OWN |= {"start_game", "record_video"}  # BBF alone clears an evaluation's stack at a lost life
 PACKAGES = {"PIL": "pillow", "ale_py": "ale-py", "mujoco": "dm_control", "OpenGL": "dm_control"}
 
 
@@ -45,9 +47,13 @@ def test_every_definition_and_flag_is_used(name):
     nodes = list(ast.walk(ast.parse(SOURCES[name])))
     read = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load)]
     used = {n.id for n in read if isinstance(n, ast.Name)}
-    live, kept = map(definitions, re.split("# --- Unused here.*", SOURCES[name]))
+    live, _, kept = map(
+        definitions,
+        SOURCES[name].partition("# --- Unused here, and kept for programs that import them ---"),
+    )
     assert live.keys() <= used
-    assert kept.keys() <= {n for names in RELEASES.values() for n in names[SCRIPTS[name].__name__]}
+    module = SCRIPTS[name].__name__
+    assert kept.keys() <= {n for names in RELEASES.values() for n in names.get(module, {})}
     flags = {field.name for field in dataclasses.fields(SCRIPTS[name].Args)}
     assert flags <= {n.attr for n in read if isinstance(n, ast.Attribute)}
 

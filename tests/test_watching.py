@@ -13,11 +13,11 @@ from spies import Spy, watch_batch_norm
 from test_atari import policy
 from test_commands import run
 
-atari = pytest.mark.parametrize("name", ["spr", "rainbow"])
+atari = pytest.mark.parametrize("name", ["spr", "rainbow", "bbf"])
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("spr", ""), ("rainbow", ""), ("rainbow", "--freeze-encoder")]
+    ("name", "flags"), [("spr", ""), ("rainbow", ""), ("rainbow", "--freeze-encoder"), ("bbf", "")]
 )
 def test_evaluating_midway_changes_no_weight_and_not_the_score(name, flags, toy_world, monkeypatch):
     if name == "rainbow":  # an encoder whose mode matters
@@ -59,7 +59,7 @@ def test_the_protocol_reaches_both_emulators_and_the_results(name, monkeypatch):
     spy = Spy(monkeypatch)
     training = spy.watch(script, "make_env")
     evaluation = spy.watch(script.ale_py.AtariVectorEnv, "__init__")
-    train(name, "--sticky-actions --eval-max-frames 200 --total-timesteps 27 --eval-episodes 1")
+    train(name, "--sticky-actions --eval-max-frames 200 --total-timesteps 30 --eval-episodes 1")
     assert training[0].result.unwrapped.ale.getFloat("repeat_action_probability") == 0.25
     assert evaluation[0].repeat_action_probability == 0.25
     assert results()["capped_episodes"] == 1

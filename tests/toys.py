@@ -59,7 +59,7 @@ class ColourTask:
 
 
 def install(monkeypatch):
-    for script in SCRIPTS["spr"], SCRIPTS["rainbow"]:
+    for script in SCRIPTS["spr"], SCRIPTS["rainbow"], SCRIPTS["bbf"]:
 
         def eval_envs(_, count, stack=script.STACK, **options):
             def make():
