@@ -1,62 +1,81 @@
-"""Turns run folders, and {game: [score per run]} JSON files, into a paper's tables and figures.
+"""Turns run folders, and files of other people's scores, into a paper's tables and figures.
 
 python benchmark/report.py runs/sweep --published spr-3:SPR spr-3:Barlow --figures figures
 """
 
 import argparse
 import itertools
-import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median, stdev
 
 import numpy as np
-from report_figures import draw_all
-from report_inputs import PUBLISHED, RANDOM_AND_HUMAN, Method, read_paths, read_table
-from report_statistics import AGGREGATES, estimate, improvement, normalised, summarise
+from report_figures import draw_all, draw_correlation, draw_improvements
+from report_formats import FORMATS, MARKDOWN, Markdown, Number, with_best
+from report_inputs import (
+    PUBLISHED,
+    RANDOM_AND_HUMAN,
+    Method,
+    keep_games,
+    labelled,
+    looks_normalised,
+    read_paths,
+    read_table,
+)
+from report_statistics import (
+    AGGREGATES,
+    ATARI_100K,
+    Estimate,
+    above_human,
+    estimate,
+    improvement,
+    normalised,
+    summarise,
+)
 from scipy import stats
+from tqdm import tqdm
 
 TITLES = {"atari": "Atari", "dmc": "DMControl", "probe": "Linear probe, weighted F1"}
 
 
 def text(name: object) -> str:
     """A name that stays text in Markdown."""
-    return re.sub(r"([\\|*`<\[$]|\b_|_\b)", r"\\\1", " ".join(str(name).split()))
+    return MARKDOWN.text(name)
 
 
 def cell(value: float, low: float = np.nan, high: float = np.nan) -> str:
-    if np.isnan(value):
-        return "-"
-    return f"{value:.3f}" + ("" if np.isnan(low) else f" [{low:.3f}, {high:.3f}]")
+    return MARKDOWN.number(Number(value, low, high))
 
 
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
-    for row in header, ["---"] + ["---:"] * (len(header) - 1), *rows:
-        print("| " + " | ".join(row) + " |")
-    print()
+    """Cells that are Markdown already."""
+    MARKDOWN.lines(header, rows)
 
 
 def print_notes(notes: Iterable[str]) -> None:
+    """Notes that are Markdown already."""
     if lines := [f"- {note}" for note in dict.fromkeys(notes)]:
         print("\n".join(lines), end="\n\n")
 
 
-def describe(method: Method, games: list[str]) -> Iterable[str]:
+def describe(method: Method, games: list[str], escape: Callable = text) -> Iterable[str]:
     """What a reader must know before comparing this method with the others."""
-    name, counts = text(method.name), {game: len(x) for game, x in method.scores.items()}
-    if missing := [game for game in games if game not in counts]:
-        yield f"{name} has no {text(', '.join(missing))}."
-    if method.table:
-        yield f"Marked (paper): {method.table['source']}. {method.table.get('note', '')}".strip()
+    name = escape(method.shown)
+    counts = {game: len(x) for game, x in method.scores.items()}
+    if counts and (missing := [game for game in games if game not in counts]):
+        yield f"{name} has no {escape(', '.join(missing))}."
+    if table := method.table:
+        marked = name if method.label else f"Marked ({table.get('mark', 'paper')})"
+        yield f"{marked}: {table['source']}. {table.get('note', '')}".strip()
         return
     most = max(counts.values())
     if fewer := [f"{game} has {n}" for game, n in sorted(counts.items()) if n < most]:
-        yield f"{name} has uneven seeds: {most} a game, but {text(', '.join(fewer))}."
+        yield f"{name} has uneven seeds: {most} a game, but {escape(', '.join(fewer))}."
+    elif most == 1:
+        yield f"{name}: one seed a game, so no intervals."
     else:
-        yield f"{name}: " + (
-            "one seed a game, so no intervals." if most == 1 else f"{most} seeds a game."
-        )
+        yield f"{name}: {most} seeds a game."
     runs = [run for group in method.runs.values() for _, run in group]
     for key in "total_timesteps", "train_size":
         if runs and (size := runs[0]["args"].get(key, 100_000)) != 100_000:
@@ -65,20 +84,52 @@ def describe(method: Method, games: list[str]) -> Iterable[str]:
         yield f"{name} had {capped} evaluation games cut off at the frame cap."
 
 
-def print_scores(methods: list[Method]) -> list[str]:
+def unusual_runs(method: Method, official: Method) -> str:
+    """One in ten of the official agent's own runs falls outside these bounds."""
+    within = []
+    outside: dict[str, list[str]] = {"below": [], "above": []}
+    for game, (low, _, high) in official.ranges.items():
+        if scores := method.scores.get(game):
+            within += [low <= score <= high for score in scores]
+            if not low <= median(scores) <= high:
+                outside["below" if median(scores) < low else "above"].append(game)
+    note = f"{method.shown} has {sum(within)} of {len(within)} runs"
+    note += f" in the middle 90% of {official.shown}"
+    for side, games in outside.items():
+        if games:
+            note += f"; its median is {side} that in {', '.join(games)}"
+    return f"{note}."
+
+
+def game_score(method: Method, game: str) -> Number:
+    scores = method.scores.get(game, [np.nan])
+    low, _, high = method.ranges.get(game, [np.nan] * 3)
+    std = stdev(scores) if len(scores) > 1 else np.nan
+    return Number(fmean(scores), low, high, std, digits=3 if method.kind == "probe" else 1)
+
+
+def print_scores(methods: list[Method], out: Markdown = MARKDOWN) -> list[str]:
     """The table of mean scores. Returns the games that every method has."""
-    own = [method for method in methods if not method.table] or methods
-    games = sorted({game for method in own for game in method.scores})
-    common = [game for game in games if all(game in method.scores for method in methods)]
-    rows = [[text(g), *(cell(fmean(m.scores.get(g, [np.nan]))) for m in methods)] for g in games]
+    listed = [method for method in methods if method.scores]  # some tables have only aggregates
+    own = [method for method in listed if not method.table]
+    games = sorted({game for method in own or listed for game in method.scores}) or ATARI_100K
+    common = [game for game in games if all(game in method.scores for method in listed)]
+    rows = [(game, with_best([game_score(method, game) for method in listed])) for game in games]
     if methods[0].kind == "probe" and len(common) > 1:
-        rows.append([f"Mean of {len(common)}", *(cell(mean_score(m, common)) for m in methods)])
-    print_table(["Game", *(text(method.name) for method in methods)], rows)
-    notes = [note for method in methods for note in describe(method, games)]
+        means = [Number(mean_score(method, common)) for method in listed]
+        rows.append((f"Mean of {len(common)}", with_best(means)))
+    if listed:
+        caption = "Mean scores, with the standard deviation over seeds"
+        out.table(caption, ["Game", *(method.shown for method in listed)], rows)
+
+    notes = [note for method in methods for note in describe(method, games, escape=str)]
+    notes += [unusual_runs(x, y) for x, y in itertools.product(own, listed) if y.ranges]
     if methods[0].kind == "atari" and (unknown := sorted(set(common) - set(RANDOM_AND_HUMAN))):
-        notes.append(f"No human score is listed for {text(', '.join(unknown))}.")
+        notes.append(f"No human score is listed for {', '.join(unknown)}.")
         common = [game for game in common if game not in unknown]
-    print_notes(notes + ["No game can be aggregated for all these methods."] * (not common))
+    if not common:
+        notes.append("No game can be aggregated for all these methods.")
+    out.notes(notes)
     return common
 
 
@@ -89,26 +140,55 @@ def mean_score(method: Method, games: list[str]) -> float:
     return float(np.mean([np.mean(runs) for runs in scores]))
 
 
-def print_improvements(methods: list[Method], games: list[str]) -> None:
+def print_aggregates(methods: list[Method], games: list[str], out: Markdown) -> list[Estimate]:
+    progress = tqdm(methods, "bootstrapping", unit="method", leave=False, delay=2)
+    estimates = [summarise(method, games) for method in progress]
+    columns = {}
+    for k, name in enumerate(AGGREGATES):
+        numbers = [Number(value[k], low[k], high[k]) for value, low, high in estimates]
+        columns[name] = with_best(numbers, lowest=name == "Optimality gap")
+    scale = "Max"
+    if methods[0].kind == "atari":
+        scale = "Human"
+        counts = [Number(above_human(method, games), digits=0) for method in methods]
+        columns["Above human"] = with_best(counts)
+    rows = [(x.shown, [column[i] for column in columns.values()]) for i, x in enumerate(methods)]
+    caption = f"{scale}-normalised, with 95% intervals, over {len(games)} in common"
+    out.table(caption, ["Method", *columns], rows)
+    return estimates
+
+
+def print_improvements(
+    methods: list[Method], games: list[str], out: Markdown = MARKDOWN, figure: Path | None = None
+) -> None:
+    own = [method for method in methods if not method.table]
+    pairs = list(itertools.combinations(own, 2))  # those with the first method come first
+    chances = []
     rows = []
-    for x, y in itertools.combinations([method for method in methods if not method.table], 2):
-        chance = estimate(improvement, normalised(x, games) + normalised(y, games))
-        rows.append([f"{text(x.name)} over {text(y.name)}", cell(*map(float, chance))])
+    for x, y in tqdm(pairs, "comparing", unit="pair", leave=False, delay=2):
+        chances.append(estimate(improvement, normalised(x, games) + normalised(y, games)))
+        value, low, high = map(float, chances[-1])
+        rows.append((f"{x.shown} over {y.shown}", [Number(value, low, high)]))
     if rows:
-        print_table(["Runs of", "Probability of improvement"], rows)
+        caption = "The chance that one method's run beats another's on a random game"
+        out.table(caption, ["Runs of", "Probability of improvement"], rows)
+        if figure:
+            draw_improvements(own, chances[: len(own) - 1], figure)
 
 
-def print_probe_baselines(probes: list[Method]) -> None:
+def print_probe_baselines(probes: list[Method], out: Markdown = MARKDOWN) -> None:
     rows = []
     for method in probes:
         for game, runs in sorted(method.runs.items()):
-            means = [np.mean([run[key] for _, run in runs]) for key in ("f1_majority", "f1_random")]
-            rows.append([f"{text(method.name)} on {text(game)}", *map(cell, means)])
+            means = [fmean(run[key] for _, run in runs) for key in ("f1_majority", "f1_random")]
+            rows.append((f"{method.shown} on {game}", [Number(mean) for mean in means]))
     if rows:
-        print_table(["Beside", "Majority class", "Random classifier"], rows)
+        out.table("F1 with no encoder", ["Beside", "Majority class", "Random classifier"], rows)
 
 
-def print_correlation(methods: list[Method]) -> None:
+def print_correlation(
+    methods: list[Method], out: Markdown = MARKDOWN, figure: Path | None = None
+) -> None:
     """Appendix M. A probe goes with the agent of the same name: probe-X with rainbow-X."""
     own = [method for method in methods if not method.table]
     agents = {m.name.removeprefix("rainbow-"): m for m in own if m.kind == "atari"}
@@ -116,51 +196,79 @@ def print_correlation(methods: list[Method]) -> None:
     pairs = [(probe, agents[name]) for name, probe in probes.items() if name in agents]
     games = [g for g in RANDOM_AND_HUMAN if all(g in m.scores for pair in pairs for m in pair)]
     if len(pairs) >= 3 and games:
-        r = stats.pearsonr(*np.array([[mean_score(m, games) for m in pair] for pair in pairs]).T)[0]
-        print(f"Pearson correlation of mean F1 with mean human-normalised score: {cell(r)}")
-        print(f"({len(pairs)} encoders, on {', '.join(games)})\n")
+        points = np.array([[mean_score(m, games) for m in pair] for pair in pairs])
+        r = stats.pearsonr(*points.T)[0]
+        note = f"Pearson correlation of mean F1 with mean human-normalised score: {cell(r)}"
+        out.notes([f"{note} ({len(pairs)} encoders, on {', '.join(games)})."])
+        if figure:
+            draw_correlation([probe for probe, _ in pairs], points, r, figure)
     elif agents and probes:
-        print("No correlation: it needs three encoders with a probe and an agent on one game.\n")
+        out.notes(
+            ["No correlation: it needs three encoders with a probe and an agent on one game."]
+        )
+
+
+def gather(args: argparse.Namespace) -> tuple[list[Method], list[str]]:
+    """The methods to report, and notes on what is doubtful or left out."""
+    methods, unfinished = read_paths(args.paths)
+    notes = [f"{folder} is unfinished and left out." for folder in unfinished]
+    for method in methods:
+        if not method.runs and looks_normalised(method):
+            notes.append(
+                f"{method.name} looks normalised already, and the report wants raw scores."
+            )
+            print(f"warning: {notes[-1]}", file=sys.stderr)
+    methods += [method for table in dict.fromkeys(args.published) for method in read_table(table)]
+    methods = labelled(methods, args.labels)
+    if args.games:
+        games = keep_games(methods, args.games)
+        kept = [m for m in methods if m.scores or (m.table and not m.table["games"])]
+        notes += [f"{m.shown} has none of --games." for m in methods if m not in kept]
+        methods = kept
+        found = {game for method in methods if not method.table for game in method.scores}
+        if found and (absent := [game for game in games if game not in found]):
+            notes.append(f"Of --games, there is no run of {', '.join(absent)}.")
+    return methods, notes
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    add, tables = parser.add_argument, ", ".join(PUBLISHED["tables"])
-    add("paths", nargs="*", type=Path, metavar="PATH", help="folders of runs, or JSON files")
+    add = parser.add_argument
+    tables = ", ".join(PUBLISHED["tables"])
+    add("paths", nargs="*", type=Path, metavar="PATH", help="runs, JSON or CSV scores, or folders")
     add("--published", nargs="+", default=[], metavar="TABLE[:COLUMN]", help=f"from {tables}")
-    add("--figures", type=Path, metavar="DIR", help="draw the figures into this folder")
+    add("--figures", "--f", type=Path, metavar="DIR", help="draw the figures into this folder")
+    add("--format", choices=FORMATS, default="markdown", help="of the tables (default: markdown)")
+    add("--games", nargs="+", default=[], help="only these games, or sets such as atari100k")
+    add("--labels", nargs="+", default=[], metavar="NAME=LABEL", help="rename, and put in order")
     args = parser.parse_args(argv)
-    everything, unfinished = read_paths(args.paths)
-    everything += [method for table in args.published for method in read_table(table)]
+    everything, notes = gather(args)
     if not everything:
         parser.error("there is no finished run with a score to report")
-    if args.figures:
-        try:
-            args.figures.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            sys.exit(f"error: cannot write to {args.figures} ({error.strerror}); change --figures")
-
-    for kind, title in TITLES.items():
-        if not (methods := [method for method in everything if method.kind == kind]):
-            continue
-        print(f"## {title}\n")
-        games = print_scores(methods)
-        if kind == "probe":
-            print_probe_baselines(methods)
-            print_correlation(everything)
-            continue
-        estimates = [summarise(method, games) for method in methods if games]
-        if games:
-            scale = "Human" if kind == "atari" else "Max"
-            print(f"{scale}-normalised, with 95% intervals, over {len(games)} in common:\n")
-            rows = zip(methods, estimates, strict=True)
-            print_table(["Method", *AGGREGATES], ([text(m.name), *map(cell, *e)] for m, e in rows))
-            print_improvements(methods, games)
-        if args.figures:
-            draw_all(methods, games, estimates, args.figures)
-    print_notes(f"{text(folder)} is unfinished and left out." for folder in unfinished)
+    out = FORMATS[args.format]
+    to = args.figures and args.figures.expanduser()
+    try:
+        if to:
+            to.mkdir(parents=True, exist_ok=True)
+        for kind, title in TITLES.items():
+            if not (methods := [method for method in everything if method.kind == kind]):
+                continue
+            out.heading(title)
+            games = print_scores(methods, out)
+            if kind == "probe":
+                print_probe_baselines(methods, out)
+                print_correlation(everything, out, to and to / "probe_correlation.png")
+                continue
+            estimates = print_aggregates(methods, games, out) if games else []
+            if games:
+                print_improvements(methods, games, out, to and to / f"{kind}_improvement.png")
+            if to:
+                draw_all(methods, games, estimates, to)
+    except OSError as error:
+        sys.exit(f"error: cannot write to {error.filename or 'stdout'} ({error.strerror})")
+    out.notes(notes)
 
 
 if __name__ == "__main__":

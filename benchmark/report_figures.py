@@ -1,4 +1,4 @@
-"""The papers' figures, as PNG files, for report.py."""
+"""The papers' figures, as PNG and PDF files, for report.py."""
 
 import math
 from functools import cache, partial
@@ -6,15 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, ticker
+from matplotlib import colormaps, rc_context, ticker
 from matplotlib.figure import Figure
+from report_curves import read_events, smoothed
 from report_inputs import Method
 from report_statistics import AGGREGATES, Estimate, estimate, normalised, profile
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tqdm import tqdm
 
 SCORE = {"atari": "Human-normalised score", "dmc": "Max-normalised score"}
 LAYERS = ("encoder", "value", "advantage", "hidden")
 DIAGNOSTICS = [f"{x}_{y}" for x in ("srank", "dormant") for y in LAYERS]
+
+EPISODES = 10  # that a training curve is averaged over
+AXES = {
+    "charts/episodic_return": f"Training return, mean of last {EPISODES} episodes",
+    "eval/episodic_return": "Evaluation return",
+    **{f"diagnostics/srank_{layer}": f"Effective rank: {layer}" for layer in LAYERS},
+    **{f"diagnostics/dormant_{layer}": f"Share of dormant units: {layer}" for layer in LAYERS},
+}
 
 
 def colour(index: int) -> Any:
@@ -22,7 +31,14 @@ def colour(index: int) -> Any:
 
 
 def label(method: Method) -> str:
-    return method.name.replace("$", r"\$")  # not mathematics
+    return method.shown.replace("$", r"\$")  # not mathematics
+
+
+def save(figure: Figure, path: Path) -> None:
+    figure.savefig(path)
+    figure.set_layout_engine("none")  # it is laid out now, and that is the slow part
+    with rc_context({"pdf.fonttype": 42}):  # TrueType: many publishers refuse Type 3 fonts
+        figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
 
 
 def panels(count: int, columns: int, size: tuple[float, float], **shared: Any) -> tuple[Any, Any]:
@@ -37,7 +53,8 @@ def panels(count: int, columns: int, size: tuple[float, float], **shared: Any) -
 
 
 def draw_intervals(methods: list[Method], estimates: list[Estimate], path: Path) -> None:
-    figure, axes = panels(4, 4, (2.6, 0.4 + 0.35 * len(methods)), sharey=True)
+    figure, axes = panels(4, 4, (2.1, 0.2 + 0.3 * len(methods)), sharey=True)
+    figure.set_figwidth(8.4 + 0.08 * max(len(method.shown) for method in methods))
     for k, ax in enumerate(axes):
         for i, (value, low, high) in enumerate(estimates):
             ax.barh(i, high[k] - low[k], 0.6, low[k], color=colour(i), alpha=0.7)
@@ -46,28 +63,59 @@ def draw_intervals(methods: list[Method], estimates: list[Estimate], path: Path)
         ax.set(title=AGGREGATES[k], ylim=(len(methods) - 0.5, -0.5))
         ax.xaxis.set_major_locator(ticker.MaxNLocator(4))
     axes[0].set_yticks(range(len(methods)), map(label, methods))
-    figure.supxlabel(f"{SCORE[methods[0].kind]}, with 95% intervals", fontsize="medium")
-    figure.savefig(path)
+    caption = SCORE[methods[0].kind]
+    if any(np.isfinite(each.low).any() for each in estimates):
+        caption += ", with 95% intervals"
+    if any(method.table for method in methods):
+        caption += "; diamonds are published values"
+    figure.supxlabel(caption, fontsize="medium")
+    save(figure, path)
+
+
+def draw_improvements(methods: list[Method], chances: list[Estimate], path: Path) -> None:
+    """The first method against each of the others."""
+    figure, (ax,) = panels(1, 1, (4.5, 0.4 + 0.3 * len(chances)))
+    for i, (value, low, high) in enumerate(chances):
+        ax.barh(i, high - low, 0.6, low, color=colour(i + 1), alpha=0.7)
+        ax.plot(value, i, "|", color="black", markersize=8, clip_on=False)
+    ax.axvline(0.5, color="grey", linestyle=":")
+    ax.set_yticks(range(len(chances)), map(label, methods[1:]))
+    ax.set(xlim=(0, 1), ylim=(len(chances) - 0.5, -0.5), ylabel="Y")
+    figure.supxlabel(f"P({label(methods[0])} > Y), with 95% intervals", fontsize="medium")
+    save(figure, path)
+
+
+def draw_correlation(probes: list[Method], points: np.ndarray, r: float, path: Path) -> None:
+    """Points are [encoders, (F1, score)]."""
+    figure, (ax,) = panels(1, 1, (5.5, 2.8))
+    dots = [ax.scatter(*point, color=colour(i), zorder=3) for i, point in enumerate(points)]
+    if np.isfinite(r):
+        ends = np.array([points[:, 0].min(), points[:, 0].max()])
+        ax.plot(ends, np.polyval(np.polyfit(points[:, 0], points[:, 1], 1), ends), ":", c="grey")
+    ax.set(xlabel="Mean F1", ylabel="Mean human-normalised score", title=f"Pearson r = {r:.3f}")
+    figure.legend(dots, map(label, probes), loc="outside right center", frameon=False)
+    save(figure, path)
 
 
 def draw_profiles(methods: list[Method], games: list[str], path: Path) -> None:
     figure, (ax,) = panels(1, 1, (5.5, 3.3))
     thresholds = np.linspace(0, 2 if methods[0].kind == "atari" else 1, 81)
-    for i, method in enumerate(methods):
+    lines = []
+    for i, method in enumerate(tqdm(methods, "profiles", leave=False, delay=2)):
+        if method.table:
+            continue
         value, low, high = estimate(partial(profile, thresholds), normalised(method, games))
-        ax.plot(thresholds, value, color=colour(i), label=label(method))
+        lines += ax.plot(thresholds, value, color=colour(i))
         ax.fill_between(thresholds, low, high, color=colour(i), alpha=0.2, linewidth=0)
     ax.set(xlabel=SCORE[methods[0].kind], ylabel="Share of runs above it", ylim=(0, 1.02))
-    ax.legend(frameon=False)
-    figure.savefig(path)
+    ax.legend(lines, [label(method) for method in methods if not method.table], frameon=False)
+    save(figure, path)
 
 
 @cache
 def read_curves(folder: Path) -> dict[str, np.ndarray]:
     """Each tag's steps and values, [2, points]."""
-    events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
-    tags = [tag for tag in events.Tags()["scalars"] if "return" in tag or "diagnostics" in tag]
-    return {tag: np.array([(e.step, e.value) for e in events.Scalars(tag)]).T for tag in tags}
+    return read_events(folder)
 
 
 def on_one_grid(curves: list[np.ndarray], most: int = 25) -> tuple[np.ndarray, np.ndarray]:
@@ -89,16 +137,23 @@ def draw_curves(methods: list[Method], tag: str, path: Path) -> None:
     for i, method in enumerate(methods):
         for game, runs in method.runs.items():
             for file, _ in runs:
-                if tag in (curves := read_curves(file.parent)):
-                    lines.setdefault(game, {}).setdefault(i, []).append(curves[tag])
+                curve = read_curves(file.parent).get(tag)
+                if curve is None or (tag.startswith("eval") and curve.shape[1] < 2):
+                    continue  # a final score alone is no curve
+                if tag == "charts/episodic_return":
+                    curve = smoothed(curve, EPISODES)
+                lines.setdefault(game, {}).setdefault(i, []).append(curve)
     if not lines:
         return
     size = (2.6, 2.0) if len(lines) > 3 else (4.2, 2.8)
     figure, axes = panels(len(lines), min(len(lines), 3 if len(lines) < 10 else 5), size)
-    legend, banded = {}, False
+    legend = {}
+    banded = False
+    binned = False
     for ax, game in zip(axes, sorted(lines), strict=True):
         for i, runs_curves in lines[game].items():
             grid, values = on_one_grid(runs_curves)
+            binned |= len(grid) < len(np.unique(np.concatenate([x[0] for x in runs_curves])))
             (legend[label(methods[i])],) = ax.plot(
                 grid, values.mean(0), ".-", color=colour(i), ms=3
             )
@@ -106,22 +161,32 @@ def draw_curves(methods: list[Method], tag: str, path: Path) -> None:
                 error, banded = values.std(0, ddof=1) / math.sqrt(len(values)), True
                 band = values.mean(0) - error, values.mean(0) + error
                 ax.fill_between(grid, *band, color=colour(i), alpha=0.2, linewidth=0)
-        ax.set(title=game, xlim=(0, None))
+        ax.set(title=game.replace("$", r"\$"), xlim=(0, None))
         ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     steps = "Control steps" if methods[0].kind == "dmc" else "Agent steps"
-    figure.supxlabel(steps + " (bands: one standard error)" * banded, fontsize="medium")
-    figure.supylabel(tag, fontsize="medium")
+    if binned:
+        steps += ", averaged in 25 bins"
+    if banded:
+        steps += "; bands: one standard error"
+    figure.supxlabel(steps, fontsize="medium")
+    figure.supylabel(AXES.get(tag, tag), fontsize="medium")
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, frameon=False)
-    figure.savefig(path)
+    save(figure, path)
 
 
 def draw_all(methods: list[Method], games: list[str], estimates: list[Estimate], to: Path) -> None:
     kind = methods[0].kind
     if games:
         draw_intervals(methods, estimates, to / f"{kind}_intervals.png")
-        if with_runs := [method for method in methods if not method.table]:
-            draw_profiles(with_runs, games, to / f"{kind}_profiles.png")
-    returns = "eval/episodic_return" if kind == "dmc" else "charts/episodic_return"
-    draw_curves(methods, returns, to / f"{kind}_curves.png")
-    for name in DIAGNOSTICS:
-        draw_curves(methods, f"diagnostics/{name}", to / f"{kind}_{name}.png")
+        if not all(method.table for method in methods):
+            draw_profiles(methods, games, to / f"{kind}_profiles.png")
+    files = [file for method in methods for runs in method.runs.values() for file, _ in runs]
+    for file in tqdm(files, "reading curves", unit="run", leave=False, delay=2):
+        read_curves(file.parent)
+    curves = {"curves": "charts/episodic_return", "evaluations": "eval/episodic_return"}
+    if kind == "dmc":
+        curves = {"curves": "eval/episodic_return", "training": "charts/episodic_return"}
+    curves |= {name: f"diagnostics/{name}" for name in DIAGNOSTICS}
+    for name, tag in tqdm(curves.items(), "drawing", unit="figure", leave=False, delay=2):
+        draw_curves(methods, tag, to / f"{kind}_{name}.png")
+    read_curves.cache_clear()

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from report_inputs import RANDOM_AND_HUMAN, Method
+from report_inputs import PUBLISHED, RANDOM_AND_HUMAN, Method
 from scipy import stats
 
 AGGREGATES = ("Mean", "Median", "IQM", "Optimality gap")
+ATARI_100K = PUBLISHED["tables"]["spr-3"]["games"]
 
 
 class Estimate(NamedTuple):
@@ -73,8 +74,15 @@ def estimate(statistic: Callable[..., np.ndarray], games: list[np.ndarray]) -> E
 
 def summarise(method: Method, games: list[str]) -> Estimate:
     """The four aggregates. A paper's per-game means do not determine its IQM or its gap."""
-    result = estimate(aggregates, normalised(method, games))
-    if method.table:
-        whole = len(games) == len(method.scores)
-        result.value[2:] = method.printed[2:] if method.printed and whole else np.nan
-    return result
+    if not method.table:
+        return estimate(aggregates, normalised(method, games))
+    whole = set(games) == set(method.table["games"] or ATARI_100K)
+    value = np.array(method.printed if method.printed and whole else [None] * 4, dtype=float)
+    if method.scores:
+        value[:2] = aggregates(*normalised(method, games))[:2]
+    return Estimate(value, value * np.nan, value * np.nan)
+
+
+def above_human(method: Method, games: list[str]) -> float:
+    """In how many games the mean score beats the human one."""
+    return sum(runs.mean() > 1 for runs in normalised(method, games)) if method.scores else np.nan

@@ -8,6 +8,7 @@ Other flags go to the script. The same command again skips what is finished and 
 import argparse
 import ast
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -21,12 +22,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+from sweep_outcomes import failures, from_other_code, is_held, some_of
 from tqdm import tqdm
 
 HERE = Path(__file__).parent
-TABLES = json.loads((HERE / "published.json").read_text())["tables"]
-SETS = {"atari100k": "spr-3", "pretraining": "tov-2", "unseen": "tov-9", "dmc100k": "spr-4"}
+PUBLISHED = json.loads((HERE / "published.json").read_text())
+TABLES = PUBLISHED["tables"]
+SETS = PUBLISHED["sets"]  # each names the table whose games it is
 SBATCH = {"time": "120", "gpus-per-node": "1", "cpus-per-task": "4", "mem": "32G"}
 
 
@@ -38,6 +42,8 @@ class Job:
     flags: list[str]
     folder: Path
     process: subprocess.Popen | None = None
+    setting: str = ""  # its place in --grid, such as ssl-weight=0.1
+    held: bool = False  # another sweep was running it
 
     def command(self) -> list[str]:
         return [sys.executable, str(self.script), *self.flags, "--run-dir", str(self.folder)]
@@ -54,6 +60,7 @@ class Job:
             try:  # the script inherits the log, and so holds the lock for as long as it lives
                 fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
+                self.held = True
                 return None
             print(shlex.join(self.command()), file=log, flush=True)
             self.process = subprocess.Popen(
@@ -105,6 +112,29 @@ def words(texts: list[str]) -> list[str]:
     return [word.strip() for text in texts for word in text.split(",") if word.strip()]
 
 
+def grid_points(texts: list[str], fields: dict[str, str], given: list[str]) -> dict[str, list[str]]:
+    """The flags of each combination, by its name: {"jumps=0,tau=1": ["--jumps=0", "--tau=1"]}."""
+    axes: dict[str, dict[str, str]] = {}
+    taken = {word.split("=")[0].replace("_", "-") for word in given}
+    for text in texts:
+        name, _, values = text.partition("=")
+        name = name.strip(" -").replace("_", "-")
+        if not re.fullmatch(r"\w[\w-]*", name) or not words([values]):
+            sys.exit(
+                f"error: --grid takes FLAG=VALUE,VALUE, such as ssl-weight=0.1,1; not {text!r}"
+            )
+        if name in (*axes, "seed", "env-id", "run-dir", "exp-name") or f"--{name}" in taken:
+            sys.exit(f"error: --grid cannot vary --{name}, which the sweep or another flag sets")
+        axes[name] = {f"{name}={value}": f"--{name}={value}" for value in words([values])}
+        if fields.get(name.replace("-", "_")) == "bool":  # such a flag takes no value
+            switches = {"true": f"--{name}", "false": f"--no-{name}"}
+            if not set(words([values.lower()])) <= switches.keys():
+                sys.exit(f"error: in --grid, {name} may be True or False")
+            axes[name] = {f"{name}={value}": switches[value] for value in words([values.lower()])}
+    points = itertools.product(*(axis.items() for axis in axes.values()))
+    return {",".join(name for name, _ in point): [flag for _, flag in point] for point in points}
+
+
 def plan(args: argparse.Namespace, extra: list[str]) -> list[Job]:
     """A job for each variant, game and seed, in {out}/{script}/{variant}/{game}/seed{seed}."""
     file = args.script.with_suffix(".py").name
@@ -112,8 +142,10 @@ def plan(args: argparse.Namespace, extra: list[str]) -> list[Job]:
     if not (script := next((path for path in places if path.is_file()), None)):
         sys.exit(f"error: there is no script {args.script}")
     nodes = ast.walk(ast.parse(script.read_bytes()))
-    fields = {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
-    if clash := {"--seed", "--env-id", "--run-dir"} & {flag.split("=")[0] for flag in extra}:
+    annotated = (node for node in nodes if isinstance(node, ast.AnnAssign))
+    fields = {ast.unparse(node.target): ast.unparse(node.annotation) for node in annotated}
+    given = {flag.split("=")[0].replace("_", "-") for flag in extra}
+    if clash := {"--seed", "--env-id", "--run-dir"} & given:
         sys.exit(f"error: the sweep sets {min(clash)} itself; use --seeds, --games and --out")
 
     variants: dict[str, list[str]] = {} if args.variants else {"default": []}
@@ -141,13 +173,48 @@ def plan(args: argparse.Namespace, extra: list[str]) -> list[Job]:
         noise = r"^ale/|^dm_control/|noframeskip|deterministic|-v\d$|[\W_]"
         games = {re.sub(noise, "", name.lower()): ["--env-id", name] for name in names}
 
-    root = args.out.expanduser() / script.stem
-    return [
-        Job(script, [*extra, *own, *game, "--seed", str(seed)], root / name / key / f"seed{seed}")
-        for seed in sorted({seed for group in args.seeds for seed in group})
-        for name, own in variants.items()
-        for key, game in games.items()
-    ]
+    points = grid_points(
+        getattr(args, "grid", []), fields, [*extra, *itertools.chain(*variants.values())]
+    )
+    jobs = []
+    for seed in sorted({seed for group in args.seeds for seed in group}):
+        for name, setting, game in itertools.product(variants, points, games):
+            flags = [*extra, *variants[name], *points[setting], *games[game], "--seed", str(seed)]
+            variant = f"{name},{quote(setting, safe='=,+')}" if setting else name
+            folder = args.out.expanduser() / script.stem / variant / game / f"seed{seed}"
+            jobs.append(Job(script, flags, folder, setting=setting))
+    return jobs
+
+
+def ask_script(script: Path, commands: list[list[str]]) -> list[dict[str, Any]]:
+    """sweep_check.py's verdict on each command. Checking a task's name needs no renderer."""
+    checked = subprocess.run(
+        [sys.executable, HERE / "sweep_check.py", script],
+        input=json.dumps(commands),
+        capture_output=True,
+        text=True,
+        env=os.environ | {"MUJOCO_GL": "disable"},
+    )
+    if checked.returncode:
+        sys.exit(f"{checked.stderr}error: no run was started, because {script} fails as above")
+    return json.loads(checked.stdout.splitlines()[-1])
+
+
+def check_and_name(jobs: list[Job]) -> None:
+    """Stops at any mistake in the flags, naming each once. Gives a grid's runs their own names."""
+    latest = {job.folder.parent: job for job in jobs}  # of those that differ only in their seed
+    verdicts: dict[Path, dict[str, Any]] = {}
+    if re.search(rb"(?m)^class Args\b", jobs[0].script.read_bytes()):
+        commands = [job.flags for job in latest.values()]
+        verdicts = dict(zip(latest, ask_script(jobs[0].script, commands), strict=True))
+    problems = dict.fromkeys(problem for each in verdicts.values() for problem in each["problems"])
+    if problems:
+        sys.exit("\n  ".join(["error: no run was started, because", *problems]))
+    for job in jobs:
+        if job.setting:
+            variant = job.folder.parents[1].name.split(",")[0]
+            name = verdicts.get(job.folder.parent, {}).get("exp_name") or variant
+            job.flags += ["--exp-name", f"{name},{job.setting}"]
 
 
 def visible_gpus() -> list[str]:
@@ -177,7 +244,10 @@ def usable_cores() -> int:
 
 def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -> None:
     gpus, waiting = visible_gpus(), list(jobs)
-    slots: list[Job | None] = [None] * (at_once or len(gpus) or 1)
+    at_once = min(at_once or min(len(gpus), usable_cores()), len(jobs))
+    if at_once > usable_cores():
+        bar.write(f"warning: {at_once} jobs share {usable_cores()} cores", file=sys.stderr)
+    slots: list[Job | None] = [None] * max(at_once, 1)
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // len(slots)))
     while any(slots) or (waiting and not stop):
         for i, job in enumerate(slots):
@@ -192,8 +262,7 @@ def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -
             elif waiting and not stop:
                 slots[i] = job = waiting.pop(0)
                 gpu = {"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {}
-                if not job.start(OMP_NUM_THREADS=threads, **gpu):
-                    bar.write(f"{job.folder} is running in another sweep")
+                job.start(OMP_NUM_THREADS=threads, **gpu)
         time.sleep(0.1)
 
 
@@ -231,12 +300,42 @@ def run_on_slurm(jobs: list[Job], args: argparse.Namespace, bar: tqdm, stop: lis
         subprocess.run(["scancel", *arrays])
 
 
+def warn_of_other_code(jobs: list[Job]) -> None:
+    if jobs and (folders := from_other_code([job.folder for job in jobs], jobs[0].script)):
+        print(
+            f"warning: {len(folders)} finished runs are from another version of the script."
+            " They are kept; to run them again, change --out",
+            *(f"    {folder}" for folder in folders),
+            sep="\n",
+            file=sys.stderr,
+        )
+
+
+def sum_up(everything: list[Job], out: Path) -> None:
+    held = []
+    failed = {}
+    for job in everything:
+        if job.finished():
+            continue
+        if job.held or is_held(job.folder):
+            held.append(job.folder)
+        else:
+            failed[job.folder] = job.process.returncode if job.process else None
+    if held:
+        print(f"{len(held)} of {len(everything)} runs are left to the process that holds them:")
+        print(*some_of(held), sep="\n")
+    if failed:
+        sys.exit("\n".join([f"{len(failed)} of {len(everything)} runs failed:", *failures(failed)]))
+    if not held:
+        print(f"All {len(everything)} runs are finished, in {out}")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    add("script", type=Path, help="one of the five, or your copy of one")
+    add("script", type=Path, help="one of the scripts, or your copy of one")
     add("--variants", nargs="+", default=[], help="values of --ssl or --encoder, or 'name=FLAGS'")
     add("--games", nargs="+", default=[], help=f"games, tasks or sets: {', '.join(SETS)}")
     add("--seeds", nargs="+", type=seeds, default=[[1]], help="numbers or ranges, such as 1-10")
@@ -244,6 +343,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--jobs", type=int, help="runs at a time (default: one for each GPU; on Slurm, 256)")
     add("--slurm", nargs="*", metavar="KEY=VALUE", help=f"sbatch options, over {SBATCH}")
     add("--dry-run", action="store_true", help="print the commands that would run")
+    add("--grid", nargs="+", default=[], metavar="FLAG=A,B", help="such as ssl-weight=1e-4,1e-3")
     args, extra = parser.parse_known_args(argv)
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -251,7 +351,12 @@ def main(argv: list[str] | None = None) -> None:
         everything = plan(args, [word for word in extra if word != "--"])
     except (SyntaxError, ValueError) as error:
         sys.exit(f"error: cannot parse {args.script} or the flags in --variants: {error}")
+    if not everything:
+        parser.error("--seeds names no seed")
+    check_and_name(everything)
     jobs = [job for job in everything if not job.finished()]
+    warn_of_other_code(everything)
+    fresh = [job for job in jobs if not (job.folder / "results.json").exists()]
     if args.dry_run:
         for job in jobs:
             print(shlex.join(job.command()))
@@ -270,9 +375,8 @@ def main(argv: list[str] | None = None) -> None:
     if stop:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         sys.exit(128 + stop[0])
-    if failed := [f"  {job.folder / 'log.txt'}" for job in jobs if not job.finished()]:
-        sys.exit("\n".join([f"{len(failed)} of {len(everything)} runs failed; see", *failed]))
-    print(f"All {len(everything)} runs are finished, in {args.out}")
+    warn_of_other_code(fresh)  # those that other code began
+    sum_up(everything, args.out)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import os
 import signal
 
 import pytest
+import report
 import torch
 import toys
 
@@ -47,3 +48,15 @@ def toy_world(monkeypatch, tmp_path):
     """Toy environments in place of the emulator and MuJoCo, and toy data in ./data."""
     toys.install(monkeypatch)
     toys.write_data(tmp_path / "data/Pong", 1, **toys.moving_block(300))
+
+
+@pytest.fixture
+def printed(capsys):
+    """Runs the report, and returns what it printed."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        report.main([*arguments])
+        return capsys.readouterr().out
+
+    return run

@@ -3,15 +3,19 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import report
 import sweep
+import sweep_check
+import torch
 import tyro
 from short_runs import ROOT, SCRIPTS, SHORT
 
@@ -27,7 +31,13 @@ with (folder / "starts").open("a") as file:
 while Path("hold").exists():
     time.sleep(0.02)
 if "broken" in sys.argv:
-    sys.exit("error: broken")
+    sys.exit(f"training\\rerror: broken at step {sys.argv[-3]} in {folder}")
+if "crashing" in sys.argv:
+    raise KeyError("lost")
+if "killed" in sys.argv:
+    os.kill(os.getpid(), signal.SIGKILL)
+if "taken" in sys.argv:
+    sys.exit(f"error: another process is running in {folder}; change --run-dir")
 (folder / "results.json").write_text(json.dumps(sys.argv[1:]))
 """
 OUT = Path("runs/sweep/stand_in")
@@ -37,6 +47,12 @@ OUT = Path("runs/sweep/stand_in")
 def stand_in(monkeypatch):
     monkeypatch.setattr(sweep, "check_gpus", lambda: None)  # the GPUs here are only numbers
     Path("stand_in.py").write_text(STAND_IN)
+
+
+@pytest.fixture
+def checked_here(monkeypatch):
+    """The script's Args are tried in this process, which has torch loaded already."""
+    monkeypatch.setattr(sweep, "ask_script", sweep_check.verdicts)
 
 
 def starts():
@@ -64,11 +80,12 @@ def wait_for(condition):
         ("spr", "--variants byol,barlow 'zero=--jumps 0' --games atari100k --seeds 1-2", 156),
         ("rainbow", "--variants der resnet --games pretraining unseen pong --seeds 3,5 3", 60),
         ("pretrain", "--variants dino moco --games atari100k", 2),
+        ("bbf", "--variants barlow --grid agent=bbf,sr-spr prioritized=True,false --games pong", 4),
         ("probe", "--games Pong PongNoFrameskip-v4 -- --epochs 3", 1),
         pytest.param("sac", "--variants vicreg --games dmc100k", 6, marks=pytest.mark.gl),
     ],
 )
-def test_the_scripts_accept_what_a_dry_run_prints(name, flags, count, capsys):
+def test_the_scripts_accept_what_a_dry_run_prints(name, flags, count, capsys, checked_here):
     commands = dry_run(f"{SCRIPTS[name].__name__} {flags}", capsys)
     assert len({command[-1] for command in commands}) == len(commands) == count
     for command in commands[:: 1 + count // 30]:
@@ -86,6 +103,10 @@ def test_the_scripts_accept_what_a_dry_run_prints(name, flags, count, capsys):
         ("stand_in.py --variants a=--x a=--y", "name of its own"),
         ('stand_in.py --variants "a=--x \'y"', "quot"),
         ("stand_in.py --seeds 5-1", "2"),
+        ("stand_in.py --grid tau", "takes FLAG=VALUE"),
+        ("stand_in.py --grid seed=1,2", "cannot vary --seed"),
+        ("stand_in.py --tau 1 --grid tau=1,2", "cannot vary --tau"),
+        ("linear_probe.py --grid standardize=yes", "True or False"),
     ],
 )
 def test_bad_input(flags, message, capsys):
@@ -93,12 +114,89 @@ def test_bad_input(flags, message, capsys):
         dry_run(flags, capsys)
 
 
+@pytest.mark.parametrize(
+    ("flags", "problems"),
+    [
+        ("--variants byol barlwo", ["--ssl cannot be 'barlwo'; the nearest is barlow"]),
+        ("--variants byol barlow --games Pnog", ["unknown game 'Pnog'; the nearest is Pong"]),
+        ("--ssl-wieght 1", ["there is no flag --ssl-wieght; the nearest is --ssl-weight"]),
+        ("--grid jump=0,1", ["there is no flag --jump; the nearest is --jumps"]),
+        ("--grid gamma=0.9,2,3", ["--gamma must be in [0, 1]"]),
+        ("--jumps five", ["--jumps"]),
+        ("--variants none Byol --games Pong Alein", ["'Alein'; the nearest is Alien", "is byol"]),
+    ],
+)
+def test_a_mistake_is_named_once_before_anything_starts(flags, problems, checked_here):
+    for mode in "", "--dry-run":
+        with pytest.raises(SystemExit) as stopped:
+            sweep.main(
+                shlex.split(f"spr_ssl_atari --games pong boxing --seeds 1-50 {flags} {mode}")
+            )
+        first, *lines = stopped.value.code.splitlines()
+        assert first == "error: no run was started, because"
+        assert all(problem in line for problem, line in zip(problems, lines, strict=True))
+    assert not Path("runs").exists()
+
+
+def test_a_script_that_cannot_be_imported_starts_nothing():
+    Path("mine.py").write_text("import no_such_library\nclass Args: ...")
+    with pytest.raises(SystemExit, match=r"(?s)no_such_library.*no run was started"):
+        sweep.main(["mine.py"])
+
+
+def test_a_grid_has_a_folder_and_a_name_for_each_point(capsys, checked_here):
+    commands = dry_run("spr_ssl_atari --variants barlow --grid ssl_weight=1e-4,0.1 jumps=0", capsys)
+    runs = [tyro.cli(SCRIPTS["spr"].Args, args=command) for command in commands]
+    assert [(args.ssl_weight, args.exp_name) for args in runs] == [
+        (1e-4, "spr-barlow-zerojump,ssl-weight=1e-4,jumps=0"),
+        (0.1, "spr-barlow-zerojump,ssl-weight=0.1,jumps=0"),
+    ]
+    (command,) = dry_run("stand_in.py --grid file=../../a", capsys)
+    assert Path(command[-1]) == OUT / "default,file=..%2F..%2Fa/default/seed1"
+
+
+def test_like_causes_are_grouped_and_a_taken_folder_is_no_failure(capsys):
+    with pytest.raises(SystemExit) as stopped:
+        sweep.main(shlex.split("stand_in.py --variants broken crashing killed taken --seeds 1-2"))
+    lines = stopped.value.code.splitlines()
+    assert [line for line in lines if "log.txt" not in line] == [
+        "6 of 8 runs failed:",
+        f"  2 like this: error: broken at step 1 in {OUT}/broken/default/seed1",
+        "  2 like this: KeyError: 'lost'",
+        "  2 like this: killed by SIGKILL; it may have run out of memory",
+    ]
+    assert "2 of 8 runs are left to the process that holds them" in capsys.readouterr().out
+    sweep.main(["stand_in.py", "--variants", "taken"])
+
+
+def test_jobs_and_threads_follow_the_affinity(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for cores, gpus, seeds, expected in [
+        (2, "4,5,6", "1-3", [("4", "1"), ("5", "1")]),
+        (8, "4,5", "4-5", [("4", "4"), ("5", "4")]),
+        (8, "4,5", "6", [("4", "8")]),
+    ]:
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: set(range(cores)))
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+        with mock.patch.object(
+            sweep.Job, "start", autospec=True, side_effect=sweep.Job.start
+        ) as start:
+            sweep.main(["stand_in.py", "--seeds", seeds])
+        given = {
+            (x.kwargs["CUDA_VISIBLE_DEVICES"], x.kwargs["OMP_NUM_THREADS"])
+            for x in start.mock_calls
+        }
+        assert sorted(given) == expected
+
+
 def test_failures_do_not_stop_the_rest_and_finished_runs_are_skipped(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     text = "$(touch oops); a b"
     command = ["stand_in.py", "--variants", "broken", "fine", "--seeds", "1-2", "--note", text]
     for _ in range(2):
-        with pytest.raises(SystemExit, match=r"2 of 4 runs failed.*\n.*broken/default/seed1/log"):
+        with pytest.raises(
+            SystemExit, match=r"2 of 4 runs failed.*\n.*\n.*broken/default/seed1/log"
+        ):
             sweep.main(command)
     assert {name: len(gpus) for name, gpus in starts().items()} == {
         f"{variant}/default/seed{seed}": count
@@ -114,14 +212,14 @@ def test_failures_do_not_stop_the_rest_and_finished_runs_are_skipped(monkeypatch
     assert len(starts()["fine/default/seed1"]) == 2
 
 
-def test_ctrl_c_leaves_runs_resumable_and_two_sweeps_never_share_one():
+def test_ctrl_c_leaves_runs_resumable_and_two_sweeps_never_share_one(capsys):
     Path("hold").touch()
     flags = ["stand_in.py", "--seeds", "1-3", "--jobs", "2"]
     with subprocess.Popen([sys.executable, ROOT / "benchmark/sweep.py", *flags]) as first:
         try:
             wait_for(lambda: sum(map(len, starts().values())) == 2)
-            with pytest.raises(SystemExit, match="2 of 2"):
-                sweep.main(["stand_in.py", "--seeds", "1-2"])
+            sweep.main(["stand_in.py", "--seeds", "1-2"])
+            assert "2 of 2 runs are left to the process" in capsys.readouterr().out
         finally:
             first.send_signal(signal.SIGINT)
     assert first.returncode == 130 and len(list(OUT.rglob("checkpoint.pt"))) == 2
@@ -143,9 +241,50 @@ def test_a_job_saves_before_slurm_requeues_it():
     assert job.finished()
 
 
-def test_a_real_sweep_feeds_the_report(toy_world, capsys):
+def test_a_real_sweep_feeds_the_report_and_names_runs_of_other_code(toy_world, capsys, monkeypatch):
+    script = Path(shutil.copy(ROOT / "linear_probe.py", "."))
     flags = SHORT["probe"].replace("--env-id", "--games")
-    sweep.main(shlex.split(f"linear_probe.py --seeds 1-2 --jobs 2 {flags}"))
+    command = shlex.split(f"{script} --grid standardize=False,True --jobs 2 {flags}")
+    sweep.main(command)
     report.main(["runs"])
-    out = capsys.readouterr().out
-    assert "probe-der: 2 seeds a game" in out and "| Pong | 0." in out
+    out, err = capsys.readouterr()
+    assert "| Game | probe-der,standardize=false | probe-der-standardized,standardize=true |" in out
+    assert "another version" not in err
+
+    script.write_text(script.read_text() + "# edited\n")
+    monkeypatch.setattr(sweep, "ask_script", sweep_check.verdicts)
+    sweep.main(command)
+    err = capsys.readouterr().err
+    assert "2 finished runs are from another version" in err
+    assert "runs/sweep/linear_probe/default,standardize=true/pong/seed1" in err
+
+
+@pytest.mark.gl
+def test_the_commands_that_reproduce_the_papers(capsys, checked_here, monkeypatch):
+    """Each sweep is dry-run. Each report must name folders that an earlier sweep makes."""
+    page = (ROOT / "docs/reproduce.md").read_text().replace("\\\n", "")
+    commands = [shlex.split(line)[1:] for line in page.splitlines() if line.startswith("python ")]
+    for game in sweep.TABLES["spr-3"]["games"]:
+        Path("data", game).mkdir(parents=True)
+        Path("data", game, "observation_1.gz").touch()
+    monkeypatch.setattr(
+        sweep, "TABLES", {name: {"games": x["games"][:1]} for name, x in sweep.TABLES.items()}
+    )
+    monkeypatch.setattr(report, "read_paths", lambda _: ([], []))
+    monkeypatch.setattr(report, "draw_all", lambda *_: None)
+    torch.save(SCRIPTS["probe"].ViT(8).state_dict(), "vit.pt")
+
+    folders = set()
+    for tool, *flags in commands:
+        if tool == "benchmark/sweep.py":
+            planned = [Path(command[-1]) for command in dry_run(shlex.join(flags), capsys)]
+            folders |= {folder for run in planned for folder in (run, *run.parents)}
+            for run in planned if "tov_vicreg_pretrain.py" in flags else []:
+                run.mkdir(parents=True)
+                (run / "encoder.pt").hardlink_to("vit.pt")
+        else:
+            assert tool == "benchmark/report.py"
+            assert {Path(word) for word in flags if word.startswith("runs/")} <= folders
+            report.main(flags)
+            assert "(paper" in capsys.readouterr().out or "official" in flags
+    assert len(commands) > 15

@@ -1,0 +1,67 @@
+"""Reads what a sweep's runs have left in their folders, and sums it up for sweep.py."""
+
+import fcntl
+import hashlib
+import json
+import re
+import shlex
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+HELD = "another process is running in"  # a script's words for a folder that is taken
+SHOWN = 3  # folders named for each finding
+
+
+def some_of(paths: list[Path]) -> list[str]:
+    more = [f"    and {len(paths) - SHOWN} more"] if len(paths) > SHOWN else []
+    return [*(f"    {path}" for path in paths[:SHOWN]), *more]
+
+
+def cause(folder: Path, status: int | None = None) -> str:
+    """Why the latest start in a folder ended, from its status and its log."""
+    if status is not None and status < 0:
+        hint = "; it may have run out of memory" if -status == signal.SIGKILL else ""
+        return f"killed by {signal.Signals(-status).name}{hint}"
+    if not (folder / "log.txt").is_file():
+        return "it never started"
+    log = (folder / "log.txt").read_text(errors="replace")
+    latest = log.rpartition(shlex.join(["--run-dir", str(folder)]) + "\n")[2]
+    errors = re.findall(r"(?m)^(?:error|[\w.]*(?:Error|Exception)): .*", latest)
+    lines = [line for line in latest.splitlines() if line.strip()]
+    return (errors or lines or ["it printed nothing"])[-1].strip()[:300]
+
+
+def is_held(folder: Path) -> bool:
+    """By another sweep, which locks the log, or by a script that was started by hand."""
+    with suppress(FileNotFoundError), (folder / "log.txt").open() as log:
+        try:
+            fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return HELD in cause(folder)
+
+
+def failures(statuses: dict[Path, int | None]) -> list[str]:
+    """Causes that differ only in the run's folder or in numbers count as one; commonest first."""
+    groups: dict[str, list[tuple[str, Path]]] = {}
+    for folder, status in statuses.items():
+        said = cause(folder, status)
+        kind = re.sub(r"\d+(\.\d+)?", "0", said.replace(str(folder), ""))
+        groups.setdefault(kind, []).append((said, folder / "log.txt"))
+    lines = []
+    for group in sorted(groups.values(), key=len, reverse=True):
+        lines += [f"  {len(group)} like this: {group[0][0]}", *some_of([log for _, log in group])]
+    return lines
+
+
+def from_other_code(folders: list[Path], script: Path) -> list[Path]:
+    """The finished runs on which any other version of the script has worked."""
+    current = hashlib.sha256(script.read_bytes()).hexdigest()
+    found = []
+    for folder in folders:
+        with suppress(OSError, ValueError):  # unfinished, or for the script to complain of
+            results = json.loads((folder / "results.json").read_bytes())
+            if "format" in results and results.get("script_sha256") != [current]:
+                found.append(folder)
+    return found

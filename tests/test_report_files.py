@@ -1,0 +1,217 @@
+"""Other people's score files as the report reads them, and the three formats that it writes."""
+
+import csv
+import gzip
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+import report
+import report_inputs
+from test_report import row, write_run
+
+SCORES = {"Boxing": [6.1, 12.1], "Alien": [1032.5, 900]}
+PER_RUN = """\
+,seed,game,GameScoreAverage,GameScoreNormalized
+0,1,boxing,6.1,0.5
+1,2,boxing,12.1,1.0
+2,1,alien,1032.5,0.12
+3,2,alien,900,0.1
+"""
+GERMAN = PER_RUN.replace(",", ";").replace(".", ",")
+
+
+def read(name, contents):
+    Path(name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+    methods, _ = report_inputs.read_paths([Path(name)])
+    return {method.name: method.scores for method in methods}
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        PER_RUN,
+        PER_RUN.encode("utf-8-sig"),
+        PER_RUN.replace("\n", "\r\n"),
+        PER_RUN.replace(",", "\t").encode("utf-16"),
+        PER_RUN.replace(",", ";"),
+        PER_RUN.replace(",", ", "),
+        PER_RUN.replace("\n2,", "\n,,,,\n\n2,") + ",,,,\n",
+        PER_RUN.replace("1032.5", '"1,032.5"'),
+        "Our scores, by game\n\n" + PER_RUN,
+        GERMAN,
+        ("Größe der Läufe;;;;\n;;;;\n" + GERMAN.replace("1032", "1.032")).encode("cp1252"),
+        "Env ID,Final score\nALE/Boxing-v5,6.1\nALE/Boxing-v5,12.1\nalien,1032.5\nalien,9e2\n",
+        "task,seed,step,return\nBoxing,1,99,6.1\nBoxing,2,98,12.1\nAlien,1,99,1032.5\nAlien,2,99,900",
+        "Game,Seed 1,Seed 2,Seed 3\natari_boxing,6.1,12.1,\natari_alien,1032.5,,900\n",
+    ],
+)
+def test_a_csv_however_it_is_saved(contents):
+    assert read("theirs.csv", contents) == {"theirs": SCORES}
+
+
+def test_a_column_of_methods():
+    contents = "agent,game,seed,score\na,Pong,1,3\nb,Pong,1,4\n"
+    assert read("all.csv", contents) == {"a": {"Pong": [3]}, "b": {"Pong": [4]}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_json_file(encoding, printed):
+    scores = {"ms_pacman": [307.3, 6951.6], "ALE/Pong-v5": [14.6, 14.6], "Zaxxon": 5}
+    Path("Theirs.json").write_text(json.dumps(scores), encoding)
+    out = printed("Theirs.json")
+    assert row(out, "Theirs")[0] == "0.750 [0.500, 1.000]"
+    assert "No human score is listed for Zaxxon" in out
+
+
+@pytest.mark.parametrize(
+    ("usual", "spellings"),
+    [
+        ("UpNDown", ["atari_up_n_down", "upndown", "UpNDownNoFrameskip-v4"]),
+        ("BeamRider", ["beamrider", "Beam Rider", "atari_beam_rider"]),
+        ("ball_in_cup-catch", ["cup_catch", "dmc_cup_catch", "Cup Catch", "ball-in-cup-catch"]),
+        ("finger-turn_hard", ["dmc_finger_turn_hard", "Finger Turn Hard", "FingerTurnHard"]),
+        ("hopper-hop", ["hopper_hop", "dm_control/hopper-hop-v0"]),
+    ],
+)
+def test_spellings(usual, spellings):
+    assert {report_inputs.game_of(text) for text in [usual, *spellings]} == {usual}
+
+
+def test_tasks_outside_the_six(printed):
+    Path("x.json").write_text('{"hopper-hop": [100, 100], "quadruped_walk": [300, 300]}')
+    assert row(printed("x.json"), "x")[0].startswith("0.200")
+
+
+CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.csv", "step,reward,seed\n0,0,1\n9,200,1\n", "learning curves, with scores by 'step'"),
+        ("a.csv", "task,seed,frame,reward\nPong,1,0,0\nPong,1,9,5\n", "learning curves"),
+        ("a.csv", "game,env_steps,score\nPong,0,0\nPong,9,5\n", "learning curves"),
+        ("a.json.gz", gzip.compress(json.dumps(CURVES).encode()), "learning curves"),
+        ("a.json", '{"Pong": [[0, 1], [2, 3]]}', "for 'Pong', .* not a list of finite numbers"),
+        (
+            "a.json",
+            '[{"game": "Pong", "HNS": 1}]',
+            "records with the keys game, HNS. The report wants",
+        ),
+        ("a.csv", "game,seed,HNS\nPong,1,0.5\n", "its columns are game, seed, HNS"),
+        ("a.csv", "game,score,eval_return\nPong,1,2\n", "its columns are"),
+        ("a.csv", "Game,Random,Human,Ours\nPong,-20.7,14.6,3\n", "its columns are"),
+        ("a.csv", "seed,Pong,Alien\n1,2,3\n", "no row names a game column"),
+        ("a.json", '{"Pong": [1], "Pong": [2]}', "names Pong twice"),
+        ("a.json", '{"Pong": [1], "pong": [2]}', "names Pong twice"),
+        ("a.csv", "game,seed,score\nPong,1,3\nPong,1,4\n", "names Pong 1 twice"),
+        ("a.csv", "game,1,2\nPong,1,3\nPong,1,4\n", "names Pong twice"),
+        ("a.json", '{"cheetah-run": [9], "Mean": [9]}', "'Mean' is a summary"),
+        ("a.csv", "game,score\nPong,3\nMedian HNS,4\n", "'Median HNS' is a summary"),
+        ("a.json", '{"cheetah-run": [9], "Pong": [9]}', "split the file"),
+        ("a.csv", 'game;score\nAlien;"1,032"\nKrull;900\n', "decimals or thousands"),
+        ("a.csv", "game;score\nAlien;1.032\nKrull;900\n", "decimals or thousands"),
+        ("a.csv", "game,score\nPong,3.5\nAlien,n/a\n", "'n/a' is not a number"),
+        ("a.csv", "game,score\nPong,3.5\nAlien,\n", "'' is not a number"),
+        ("a.csv", "game,score\nPong,3\nAlien,4,5\nKrull,6\n", "more cells than the header"),
+        ("a.csv", "game,seed,score\n", "no scores"),
+        ("a.csv", "", ""),
+        ("a.xlsx", b"PK", "not plain CSV or JSON"),
+        ("a.json", '{"Pong": [1,', "not JSON"),
+        ("a.json", "[1]", r"it holds \[1\]"),
+        ("a.json", '{"Pong": [NaN]}', "finite"),
+        ("a.json", '{"Pong": ["1,5"]}', "finite"),
+        ("a.json", '{"format": 2}', "newer"),
+        ("a.json", '{"a": 1}', "no Atari game or DMControl task"),
+    ],
+)
+def test_what_cannot_be_read_rightly_is_refused(name, contents, message):
+    with pytest.raises(SystemExit, match=f"cannot read {name}.*{message}"):
+        read(name, contents)
+
+
+@pytest.mark.parametrize(
+    ("scores", "warns"),
+    [
+        ({"Alien": [0.5], "Krull": [2.5]}, True),
+        ({"Alien": [50], "Krull": [250], "Pong": [90]}, True),
+        ({"cheetah-run": [0.4]}, True),
+        ({"Alien": [210], "Freeway": [0], "Pong": [-21]}, False),
+        ({"Freeway": [0]}, False),
+    ],
+)
+def test_scores_that_look_normalised(scores, warns, capsys):
+    Path("x.json").write_text(json.dumps(scores))
+    report.main(["x.json"])
+    assert ["looks normalised" in text for text in capsys.readouterr()] == [warns, warns]
+
+
+def test_a_folder_of_files_with_one_stem(printed):
+    Path("scores/old").mkdir(parents=True)
+    Path("scores/ours.csv").write_text(PER_RUN)
+    Path("scores/old/ours.json").write_text('{"Boxing": [0.1]}')
+    Path("scores/rest.v2.json").write_text('{"Boxing": [12.1]}')
+    Path("scores/._ours.csv").write_bytes(b"\0\5")
+    out = printed("scores")
+    assert "| Game | ours (scores/ours.csv) | rest.v2 | ours (scores/old/ours.json) |" in out
+    assert row(out, "Boxing") == ["9.1 ± 4.2", "12.1", "0.1"]
+
+
+def test_games_picks_the_26(printed):
+    games = report_inputs.RANDOM_AND_HUMAN | {"Zaxxon": [0, 9]}
+    Path("x.json").write_text(json.dumps({game: human for game, (_, human) in games.items()}))
+    assert "over 28 in common" in printed("x.json")
+    out = printed("x.json", "--games", "atari100k")
+    assert "over 26 in common" in out and "Zaxxon" not in out
+    assert "there is no run of Tennis" in printed("x.json", "--games", "pong,tennis")
+    with pytest.raises(SystemExit, match="the nearest is atari100k"):
+        printed("x.json", "--games", "atari10k")
+
+
+# --- What it writes ---
+
+ODD = r"=SUM(A1) *a_b* & 5% [x|y] \z--"
+
+
+@pytest.fixture
+def two_methods():
+    for seed in 0, 1:
+        for name, pong, boxing in ("a,tau=1", -3, 20), ("b", 15, 20):
+            write_run(name, "Pong", seed, pong + 2 * seed)
+            write_run(name, "Boxing", seed, boxing)
+    return ["runs", "--labels", f"b={ODD}", "a,tau=1=Ours"]
+
+
+def test_markdown(two_methods, printed):
+    out = printed(*two_methods)
+    assert r"| Game | =SUM(A1) \*a_b\* \& 5% \[x\|y] \\z-- | Ours |" in out
+    assert "| Pong | **16.0** ± 1.4 | -2.0 ± 1.4 |" in out
+    assert "| Boxing | **20.0** ± 0.0 | **20.0** ± 0.0 |" in out
+    assert re.search(r"\| \*\*0\.000\*\* \[0.000, 0.000\] \| \*\*2\*\* \|\n\| Ours .* \| 1 \|", out)
+
+
+def test_csv(two_methods, printed):
+    rows = list(csv.reader(io.StringIO(printed(*two_methods, "--format", "csv"))))
+    assert ["Game", f"'{ODD}", f"'{ODD} std", "Ours", "Ours std", "Best in"] in rows
+    assert ["Pong", "16.0", "1.4", "-2.0", "1.4", f"'{ODD}"] in rows
+    assert not [cell for cells in rows for cell in cells if re.match(r"[=+@]|-\D", cell)]
+
+
+def test_latex(two_methods, printed):
+    out = printed(*two_methods, "--format", "latex")
+    escaped = r"=SUM(A1) {*}a\_b{*} \& 5\% {[}x\textbar{}y{]} \textbackslash{}z-{}-"
+    assert rf"Game & {escaped} & Ours \\ \midrule" in out
+    assert r"Pong & $\mathbf{16.0}$ {\scriptsize $\pm 1.4$} & $-2.0$ {\scriptsize" in out
+    assert all(line.startswith("% ") for line in out.splitlines() if "a_b" in line)
+    assert out.count(r"\begin{tabular}") == out.count(r"\end{tabular}") == 3
+
+
+@pytest.mark.parametrize(
+    ("label", "message"), [("c=C", "the names are"), ("a,tau=1=b", "two methods")]
+)
+def test_bad_labels(label, message, two_methods, printed):
+    with pytest.raises(SystemExit, match=message):
+        printed("runs", "--labels", label)
