@@ -710,9 +710,7 @@ class ReplayBuffer(nn.Module):
         buffer. With a side of 92, row 1 shifted by (2, 3) has its corner at (92 + 2) * 92 + 3.
         """
         side = self.frames.shape[-1]
-        places = self.frames.numel() - (84 - 1) * (
-            side + 1
-        )  # the last window ends at the last byte
+        places = self.frames.numel() - (84 - 1) * (side + 1)  # the last one ends at the last byte
         crops = self.frames.as_strided((places, 84, 84), (1, side, 1))
         corners = (stacks * side + shifts[:, :1]) * side + shifts[:, 1:]  # [N, STACK]
         pixels = crops.index_select(0, corners.flatten()).unflatten(0, corners.shape)

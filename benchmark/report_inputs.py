@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -74,7 +75,7 @@ NAMES["montezumasrevenge"] = "MontezumaRevenge"
 
 def game_of(text: str) -> str:
     """A game's or a task's usual name, or else the text."""
-    text = text.strip()
+    text = unicodedata.normalize("NFKC", text).strip()
     if spelling(text) in NAMES:
         return NAMES[spelling(text)]
     parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z\d]+", re.sub(r"-v\d$", "", text))
@@ -219,7 +220,7 @@ def read_paths(paths: list[Path]) -> tuple[list[Method], list[Path]]:
     outside: list[tuple[Path, Method]] = []
     for file in tqdm(files.values(), "reading", unit="file", leave=False, delay=2):
         try:
-            for name, contents in read_file(file).items():
+            for name, contents in read_file(file, game_of).items():
                 if "format" in contents:
                     add_run(methods, file, contents)
                 else:

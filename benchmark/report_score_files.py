@@ -1,9 +1,11 @@
 """Reads JSON and CSV files of final scores as {game: [score per run]}, for report_inputs.py."""
 
 import gzip
+import itertools
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +29,10 @@ COLUMNS = {
 }
 
 
-def read_file(path: Path) -> dict[str, dict[str, Any]]:
+def read_file(path: Path, game_of: Callable[[str], str]) -> dict[str, dict[str, Any]]:
     """The contents for each method that the file names; one it does not name is under ""."""
     if path.suffix.lower() in (".csv", ".tsv"):
-        return read_csv(path)
+        return read_csv(path, game_of)
     if re.search(r"(?i)\.(xlsx?|ods|[ct]sv\.gz|np[yz]|pkl|pickle)$", path.name):
         raise ValueError(f"it is not plain CSV or JSON. {WANTED}")
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
@@ -64,7 +66,7 @@ def named(role: str, header: list[str]) -> list[int]:
     return [i for i, name in enumerate(plain) if re.fullmatch(COLUMNS[role], name)]
 
 
-def read_csv(path: Path) -> dict[str, dict[str, list[float]]]:
+def read_csv(path: Path, game_of: Callable[[str], str]) -> dict[str, dict[str, list[float]]]:
     """A row for each run, or a row for each game with a column for each run."""
     try:
         table = clevercsv.read_table(str(path))
@@ -86,6 +88,8 @@ def read_csv(path: Path) -> dict[str, dict[str, list[float]]]:
         row += [""] * (len(header) - len(row))
 
     game, seed, method, step = (named(x, header) for x in ("game", "seed", "method", "step"))
+    for row, i in itertools.product(rows, game):
+        row[i] = game_of(row[i])
     runs = [tuple(row[i] for i in method + game + seed) for row in rows]
     repeated = [run for run, count in Counter(runs).items() if count > 1]
     if repeated and step and len({row[step[0]] for row in rows}) > 1:

@@ -62,8 +62,8 @@ def verdict(args_class: Any, flags: list[str]) -> dict[str, Any]:
         elif isinstance(error.__context__, ValueError):  # from the script's check_args
             problem = str(error.__context__)
         else:  # tyro's own message, without its box
-            lines = re.findall(r"(?m)^│(.*)│$", said.getvalue().split("For full helptext")[0])
-            problem = " ".join(" ".join(lines).replace("─", "").split()) or said.getvalue()
+            message = re.split("Argument helptext|For full helptext", said.getvalue())[0]
+            problem = " ".join(re.sub(r"-{3,}|[╭╮╰╯─│]", " ", message).split())
         return {"problems": misspellings(args_class, flags) or [problem]}
     return {"problems": [], "exp_name": getattr(args, "exp_name", None)}
 

@@ -70,7 +70,7 @@ class Recipe(NamedTuple):
     encoder: str  # its name in ENCODERS
     width: int  # multiplies the encoder's channels
     hidden: int  # units in the projection, which is also the head's hidden layer
-    replay_ratio: int  # batches of 32 replayed for each step
+    replay_ratio: int  # updates for each step, at a batch of 32. The papers' headlines use 8 and 16
     shrink: float  # the share of its weights that the encoder keeps at a reset
     n_step: tuple[int, int]  # after a reset, and ANNEALING_UPDATES later
     gamma: tuple[float, float]  # likewise
@@ -81,7 +81,7 @@ class Variant(NamedTuple):
     objective: str  # its branch in Agent.ssl_loss
     masked: bool  # leave out predictions at and after a terminal state
     weighted: bool  # weight each sample's loss by its replay importance weight
-    batches: int  # of 32 in one update. With 2 there are half the updates, each going twice as far
+    batches: int  # of 32 in one update; 2 halves the updates, and doubles tau and the weight decay
 
 
 # fmt: off
@@ -182,11 +182,11 @@ class Args:
     learning_starts: int = 2_000
     """the last step with no update, near which epsilon starts to fall"""
     replay_ratio: int | None = None
-    """batches of 32 replayed for each step (default: 2; 8). The papers' headlines use 8; 16"""
+    """updates for each step, halved for Barlow Twins and VICReg (default: 2; 8)"""
     reset_interval: int | None = None
     """steps between resets (default: 40,000 over the replay ratio)"""
     batch_size: int | None = None
-    """samples in an update (default: 32, or 64 for Barlow Twins and VICReg)"""
+    """samples in an update; it changes nothing else (default: 32, or 64 for Barlow and VICReg)"""
     learning_rate: float = 1e-4
     """AdamW's step size"""
     weight_decay: float | None = None
@@ -277,18 +277,20 @@ class Args:
 # --- Resets and schedules ---
 
 
-def fresh_weights(like: Tensor) -> Tensor:
+def fresh_weights(name: str, like: Tensor) -> Tensor:
     """A new initialisation: Xavier uniform for weights, and zero for biases."""
-    if like.ndim == 1:
+    if name.endswith("bias"):
         return torch.zeros_like(like)
+    if like.ndim == 1:  # a normalisation layer's gain, should you add one
+        return torch.ones_like(like)
     return nn.init.xavier_uniform_(torch.empty(like.shape)).to(like)
 
 
 @torch.no_grad()
 def shrink_and_perturb(module: nn.Module, shrink: float) -> None:
     """weights = shrink * weights + (1 - shrink) * fresh ones. A shrink of 0 starts anew."""
-    for weights in module.parameters():
-        weights.lerp_(fresh_weights(weights), 1 - shrink)
+    for name, weights in module.named_parameters():
+        weights.lerp_(fresh_weights(name, weights), 1 - shrink)
 
 
 def reset_steps(args: Args) -> range:
@@ -594,7 +596,7 @@ class Agent(nn.Module):
         self.predictor: nn.Module = nn.Identity()
         if args.variant.objective == "byol":
             self.predictor = nn.Linear(recipe.hidden, recipe.hidden)
-        shrink_and_perturb(self, shrink=0)
+        shrink_and_perturb(self, shrink=0)  # the official initialisation, in place of torch's
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.to(device)
 
@@ -650,7 +652,7 @@ class Agent(nn.Module):
 
     def loss(self, replay: "ReplayBuffer", batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         """The losses by name, and each sample's cross-entropy."""
-        args: Any = self.args
+        args: Any = self.args  # to the type checker, some flags might still be None
         predicts = args.variant.objective != "none"
 
         # 1. Encode o_0, and predict the latents of steps 1 .. K from it and the actions.
@@ -670,7 +672,7 @@ class Agent(nn.Module):
         return losses, cross_entropy.detach()
 
     def update(self, replay: "ReplayBuffer") -> dict[str, Tensor]:
-        args: Any = self.args
+        args: Any = self.args  # to the type checker, some flags might still be None
 
         # 1. Sample. n and gamma are tensors, so that a CUDA graph follows them.
         progress = self.updates * args.variant.batches / ANNEALING_UPDATES
@@ -724,7 +726,7 @@ def main(args: Args | None = None) -> None:
 
     with Run(args, args.env_id, device, "model.pt") as run:
         resume(run, agent, game, replay, add)
-        if run.finished:
+        if run.finished:  # resume has loaded the online network, but it is the target that plays
             agent.target.load_state_dict(run.saved["target"])
 
         total = args.total_timesteps
@@ -829,7 +831,8 @@ class ReplayBuffer(nn.Module):
         stack [blank, blank, blank, 8], and two steps later [blank, 8, 9, 10].
         """
         before = rows[:, None] + self.past[:-1]  # [B, t = -3 .. -1]
-        life_began = ((before + 1) * self.dones[before]).amax(dim=1, keepdim=True)  # or 0
+        after_terminals = torch.where(self.dones[before] == 1, before + 1, 0)
+        life_began = after_terminals.amax(dim=1, keepdim=True)  # 0 if it was longer ago
         stack = (rows + later)[..., None] + self.past
         blank = 0
         return torch.where(stack >= life_began, stack, blank)
@@ -870,9 +873,7 @@ class ReplayBuffer(nn.Module):
         buffer. With a side of 92, row 1 shifted by (2, 3) has its corner at (92 + 2) * 92 + 3.
         """
         side = self.frames.shape[-1]
-        places = self.frames.numel() - (84 - 1) * (
-            side + 1
-        )  # the last window ends at the last byte
+        places = self.frames.numel() - (84 - 1) * (side + 1)  # the last one ends at the last byte
         crops = self.frames.as_strided((places, 84, 84), (1, side, 1))
         corners = (stacks * side + shifts[:, :1]) * side + shifts[:, 1:]  # [N, STACK]
         pixels = crops.index_select(0, corners.flatten()).unflatten(0, corners.shape)
@@ -1233,6 +1234,8 @@ def check_args(args: Args) -> None:
     if args.recipe.replay_ratio % args.variant.batches:
         raise ValueError(f"--ssl {args.ssl} takes two batches at once; --replay-ratio must be even")
     least = max(*args.recipe.n_step, args.jumps)
+    if args.early_bootstrap and args.n_step == 1:
+        raise ValueError("--early-bootstrap with --n-step 1 would make a state its own target")
     if args.learning_starts < least:
         raise ValueError(f"--learning-starts must be at least {least}")
     if args.total_timesteps <= args.learning_starts + 1:
@@ -1246,6 +1249,8 @@ def warn_of_settings(args: Args, device: torch.device) -> None:
     if args.ssl in twins and not args.prioritized:
         same = f"--ssl {args.ssl} is the same as {twins[args.ssl]}"
         print(f"warning: without --prioritized, {same}", file=sys.stderr)
+    if not reset_steps(args):
+        print("warning: this run is too short for a reset; see --reset-interval", file=sys.stderr)
     if device.type == "cpu":
         print("warning: on a CPU, a whole run takes days (SR-SPR) or weeks (BBF)", file=sys.stderr)
 

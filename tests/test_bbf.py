@@ -1,5 +1,6 @@
 """BBF and SR-SPR: their sizes, what main does and when, evaluation's stacks, and learning."""
 
+import inspect
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import toys
 from PIL import Image
-from short_runs import bbf, curve, flatten, parse, results, signal_at, train
+from short_runs import bbf, curve, flatten, parse, rainbow, results, signal_at, spr, train
 from spies import Spy, all_differ, in_loop
 from test_atari import policy
 from test_loops_atari import transitions
@@ -62,6 +63,7 @@ def test_defaults(agent, ssl, expected):
     args = bbf.Args(agent, ssl)
     names = "replay_ratio", "reset_interval", "batch_size", "tau", "weight_decay", "ssl_weight"
     assert tuple(getattr(args, name) for name in names) == expected
+    assert (args.learning_rate, args.barlow_lambda, args.covariance_weight) == (1e-4, 0.0051, 10)
 
 
 def test_weights_start_and_restart_as_xavier_with_a_draw_for_each_network():
@@ -74,6 +76,20 @@ def test_weights_start_and_restart_as_xavier_with_a_draw_for_each_network():
             assert not layer.bias.any()
         agent.reset()
     assert not torch.equal(agent.online.projection.weight, agent.target.projection.weight)
+
+    norm = nn.GroupNorm(1, 4)
+    bbf.shrink_and_perturb(norm, shrink=0)
+    assert norm.weight.tolist() == [1] * 4
+
+
+def test_replay_crops_and_prioritises_as_the_other_scripts_do():
+    for method, other in ("observe", spr), ("plain_obs", spr), ("prioritise", rainbow):
+        ours, theirs = (getattr(script.ReplayBuffer, method) for script in (bbf, other))
+        assert inspect.getsource(ours) == inspect.getsource(theirs)
+    replay = bbf.ReplayBuffer(parse("bbf"), CPU)
+    frame = torch.randint(256, (84, 84), dtype=torch.uint8)
+    bbf.Graphed(replay.add, CPU, False)(frame, 0, 0.0, False)
+    assert np.array_equal(replay.frames[bbf.STACK - 1], np.pad(frame, bbf.PAD, mode="edge"))
 
 
 # --- The loop ---
@@ -128,11 +144,29 @@ def test_epsilon_falls_once_and_the_agents_action_is_played(spy):
     assert [x for _, x in curve("charts/epsilon")] == pytest.approx([1, 1, 0.505, 0.005, 0])
 
 
+def test_the_seed_reaches_the_game_the_networks_and_the_exploration(spy):
+    spy.skip_updates(bbf)
+    resets = spy.watch(toys.SideGame, "reset")
+    moves = spy.watch(toys.SideGame, "step")
+    weights = []
+    actions = []
+    for seed in 7, 8:
+        resets.clear()
+        moves.clear()
+        weights.append(spy.train("bbf", f"--seed {seed}", folder=f"run{seed}").initial)
+        actions.append([move.action for move in moves[:25]])
+        assert resets[0].seed == seed
+    assert all_differ(weights) and all_differ(actions)
+
+
 def test_the_target_network_acts_and_is_what_a_finished_run_evaluates(spy):
     passes = spy.watch(bbf.QNetwork, "forward")
     spy.skip_updates(bbf)
     trained = spy.train("bbf").agent
     assert len(passes) > 35 and all(call.self is trained.target for call in passes)
+    saved = torch.load("run/model.pt", weights_only=True)
+    for name in "transition", "predictor":
+        torch.testing.assert_close(saved[name], getattr(trained, name).state_dict())
     again = train("bbf").agent
     assert torch.equal(flatten(again.target), flatten(trained.target))
     assert not torch.equal(flatten(again.target), flatten(again.online))
@@ -169,7 +203,7 @@ def test_each_observation_is_augmented_once_and_the_targets_get_no_gradient(ssl,
     targets = spy.watch(
         bbf.QNetwork, "project", note=lambda call: call.self.value.bias.requires_grad
     )
-    spy.train("bbf", f"--ssl {ssl} --replay-ratio {views - 1} --total-timesteps 30")
+    agent = spy.train("bbf", f"--ssl {ssl} --replay-ratio {views - 1} --total-timesteps 30").agent
     first, bootstrap, followed = augmented
     assert (len(first.result), len(bootstrap.result), len(followed.result)) == (2, 2, 2 * views)
     assert [call.note for call in targets if call.step == 29][:4] == [True, True, False, False]
@@ -177,6 +211,13 @@ def test_each_observation_is_augmented_once_and_the_targets_get_no_gradient(ssl,
         assert torch.equal(followed.stacks[0], first.stacks)
         assert all_differ([followed.result[:2], first.result])
         assert losses[0].mask.all()
+        name, value = {"barlow": ("barlow_lambda", 0.0051), "vicreg": ("covariance_weight", 10)}[
+            ssl
+        ]
+        assert getattr(losses[0], name) == value
+        first_jump, *later = losses[0].result
+        assert curve("losses/ssl")[0][1] == pytest.approx(float(first_jump + sum(later) / 2))
+    assert agent.transition.conv1.weight.grad.any()
 
 
 def test_a_run_stopped_on_either_side_of_a_reset_resumes_exactly(spy):
@@ -227,11 +268,14 @@ def test_the_video_is_one_game():
 # --- Learning ---
 
 
-@pytest.mark.parametrize("flags", ["--agent bbf --ssl byol", "--agent sr-spr --ssl barlow"])
+@pytest.mark.parametrize(
+    "flags", ["--agent bbf --ssl byol", "--agent sr-spr --ssl barlow --learning-rate 1e-3"]
+)
 def test_a_delayed_reward_is_learnt_and_after_a_reset_learnt_again(flags, spy, monkeypatch):
     monkeypatch.setattr(toys.SideGame, "action_space", gym.spaces.Discrete(2))
     monkeypatch.setattr(toys, "SideGame", toys.DelayedGame)
     monkeypatch.setattr(bbf, "EXPLORING_STEPS", 50)
+    monkeypatch.setitem(bbf.ENCODERS, "nature", bbf.NatureEncoder)  # Impala would take minutes
     game = toys.DelayedGame()
     first_frames = {}
     for seed in range(9):
@@ -246,12 +290,15 @@ def test_a_delayed_reward_is_learnt_and_after_a_reset_learnt_again(flags, spy, m
         return min(q[0, 0] - q[0, 1], q[1, 1] - q[1, 0])
 
     margins = {}
+
+    def watch(run, agent):
+        if run.step in (221, 222):
+            margins[run.step] = margin(agent)
+
     flags += " --total-timesteps 440 --learning-starts 100 --reset-interval 218 --replay-ratio 2"
     flags += " --n-step 1 --gamma 0.8 --jumps 1 --batch-size 16 --hidden 32 --tau 0.2"
-    flags += " --learning-rate 3e-3 --eval-episodes 50"
-    agent = train(
-        "bbf", flags, each_step=lambda run, a: margins.update({run.step: margin(a)})
-    ).agent
+    flags = f"--learning-rate 3e-3 --eval-episodes 50 {flags}"
+    agent = train("bbf", flags, each_step=watch).agent
     assert margins[221] > 1  # just before the reset at step 220
     assert margins[222] < 0.5
     assert margin(agent) > 1

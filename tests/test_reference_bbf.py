@@ -150,7 +150,9 @@ def test_two_updates_a_reset_and_two_more(case, official, monkeypatch):
     draws = {p: made.tensors.get(f"fresh.{name}") for name, p in made.online().items()}
     draws |= {p: made.tensors.get(f"fresh_target.{name}") for name, p in made.target().items()}
     fresh = bbf.fresh_weights
-    monkeypatch.setattr(bbf, "fresh_weights", lambda p: fresh(p) if p.ndim == 1 else draws[p])
+    monkeypatch.setattr(
+        bbf, "fresh_weights", lambda name, p: fresh(name, p) if p.ndim == 1 else draws[p]
+    )
     agent.reset()
     after = expected["reset"]
     assert agent.updates == 0

@@ -41,6 +41,7 @@ def read(name, contents):
         PER_RUN.replace("\n2,", "\n,,,,\n\n2,") + ",,,,\n",
         PER_RUN.replace("1032.5", '"1,032.5"'),
         "Our scores, by game\n\n" + PER_RUN,
+        PER_RUN.replace("2,boxing", "2,Boxing "),
         GERMAN,
         ("Größe der Läufe;;;;\n;;;;\n" + GERMAN.replace("1032", "1.032")).encode("cp1252"),
         "Env ID,Final score\nALE/Boxing-v5,6.1\nALE/Boxing-v5,12.1\nalien,1032.5\nalien,9e2\n",

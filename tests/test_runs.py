@@ -213,6 +213,7 @@ def test_a_signal_does_not_wait_for_sacs_evaluation(monkeypatch):
         ("bbf", "--ssl barlow --replay-ratio 3", "--replay-ratio must be even"),
         ("bbf", "--replay-ratio 0 --reset-interval None", "--replay-ratio must be"),
         ("bbf", "--gamma 1", "--gamma must be in [0, 1)"),
+        ("bbf", "--n-step 1 --early-bootstrap", "its own target"),
         ("bbf", "--learning-starts 9", "at least 10"),
         ("bbf", "--total-timesteps 29", "must exceed --learning-starts + 1"),
         ("bbf", "--total-timesteps 2000000000", "lower --total-timesteps"),

@@ -122,7 +122,7 @@ def test_bad_input(flags, message, capsys):
         ("--ssl-wieght 1", ["there is no flag --ssl-wieght; the nearest is --ssl-weight"]),
         ("--grid jump=0,1", ["there is no flag --jump; the nearest is --jumps"]),
         ("--grid gamma=0.9,2,3", ["--gamma must be in [0, 1]"]),
-        ("--jumps five", ["--jumps"]),
+        ("--jumps five", ["Error parsing --jumps: invalid literal"]),
         ("--variants none Byol --games Pong Alein", ["'Alein'; the nearest is Alien", "is byol"]),
     ],
 )
