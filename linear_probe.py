@@ -828,7 +828,7 @@ class PlainDict:
 
 def load_foreign(path: Path) -> dict[str, Any]:
     """Like load, for files with settings beside their weights, such as DINO's Namespace."""
-    stand_ins: list[Any] = []
+    stand_ins: list[Any] = [(Ignored, "argparse.Namespace")]  # torch cannot scan its old format
     with suppress(Exception):  # load says what is wrong with the file
         for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
             stand_ins.append((PlainDict if "dict" in name.lower() else Ignored, name))
@@ -865,6 +865,10 @@ def compare(tensors: dict[str, Tensor], prefix: str, name: str, patch: int | Non
     expected = encoder_shapes(name, patch)
     layers = {key.split(".")[0] for key in expected}
     behind = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+    for key, x in behind.items():  # no head has these: more convolutions, tokens or an early norm
+        is_convolution = key[:1].isdigit() and x.ndim == 4
+        if is_convolution or re.match(r"(?!mask)\w*tokens?$|norm_pre\.", key):
+            layers.add(key.split(".")[0])
     weights = {key: x for key, x in behind.items() if key.split(".")[0] in layers}
     left_out = sorted({key.split(".")[0] for key in behind} - layers)
 
@@ -1131,7 +1135,9 @@ def load(path: Path) -> dict[str, Any]:
             cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
         if cut_short:
             sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
-        sys.exit(f"error: {path} is not a dictionary of tensors, such as a saved state_dict")
+        sys.exit(
+            f"error: {path} is not a dictionary of tensors that loads safely, like a state_dict"
+        )
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved

@@ -1686,7 +1686,9 @@ def load(path: Path) -> dict[str, Any]:
             cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
         if cut_short:
             sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
-        sys.exit(f"error: {path} is not a dictionary of tensors, such as a saved state_dict")
+        sys.exit(
+            f"error: {path} is not a dictionary of tensors that loads safely, like a state_dict"
+        )
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
     return saved

@@ -79,7 +79,7 @@ def find_datasets(files: list[Path]) -> list[Source]:
             sources.append(Source(path, game.name, read, ["action", "reward"], **numbers))
         elif path.name == "observation.gz":
             sources.append(d4rl_source(path, [parent.name for parent in parents]))
-        elif path.name in ("metadata.json", "main_data.hdf5") and parents[0].name == "data":
+        elif is_minari(path):
             minari_folders.add(path.parent)
     return sources + [minari_source(folder) for folder in sorted(minari_folders)]
 
@@ -152,6 +152,11 @@ def read_d4rl(path: Path) -> Iterator[Row]:
 # --- Minari: an episode has T actions and T + 1 observations ---
 
 
+def is_minari(path: Path) -> bool:
+    is_metadata = path.name == "metadata.json" and b'"minari_version"' in path.read_bytes()
+    return is_metadata or path.name == "main_data.hdf5"
+
+
 def minari_source(folder: Path) -> Source:
     with reading(folder, "a Minari dataset"):
         import minari
@@ -208,11 +213,13 @@ def axes_of(observations: np.ndarray) -> Axes:
     if len(shape) != 4 or (shape[1] <= 4) == (shape[3] <= 4):
         raise ValueError(f"its shape is {shape}, not [T, H, W], [T, H, W, C] or [T, C, H, W]")
     axis = 1 if shape[1] <= 4 else 3
-    x = np.moveaxis(observations[:64], axis, 3)
-    slides = (x[1:, ..., :-1] == x[:-1, ..., 1:]).all(axis=(1, 2, 3))
-    if shape[axis] == 1 or slides.sum() > len(slides) / 2:
+    x = np.moveaxis(observations, axis, 3)
+    times = np.unique(np.linspace(0, len(x) - 1, 33, dtype=int))[1:]
+    telling = [t for t in times if (x[t] != x[t, ..., :1]).any()]  # a still or grey one is either
+    slides = sum(np.array_equal(x[t, ..., :-1], x[t - 1, ..., 1:]) for t in telling)
+    if slides > len(telling) / 2 or (not telling and shape[axis] != 3):
         return Axes(axis, is_stack=True)
-    is_opaque = shape[axis] == 4 and (x[..., 3] == x.max()).all()
+    is_opaque = shape[axis] == 4 and all((x[t, ..., 3] == x[t].max()).all() for t in telling)
     if shape[axis] == 3 or is_opaque:
         return Axes(axis)
     raise ValueError(f"its {shape[axis]} channels are neither colours nor frames in order of time")

@@ -27,7 +27,7 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from import_datasets import Row, Source, find_datasets, walk
-from import_recordings import find_recordings
+from import_recordings import IMAGES, find_recordings
 
 from linear_probe import NO_ACTION, as_game, atomic, make_folder
 from rainbow_vit_atari import FIELDS
@@ -113,6 +113,7 @@ def write(rows: Iterable[Row], fields: list[str], paths: dict[str, Path]) -> Cou
                 column.add(values[field])
             starts_episode = row.last
             counts["frames"] += 1
+            counts["brightest"] = max(counts["brightest"], int(frame.max()))
             counts["black"] += not frame.any()
             counts["actions"] += row.action != NO_ACTION
         if not counts["frames"]:
@@ -133,6 +134,8 @@ def convert(source: Source, paths: dict[str, Path], every: int, max_frames: int 
         f"{paths['observation']}: {counts['frames']:,} frames, {counts['episodes']:,} episodes and"
         f" {counts['actions']:,} actions, from {source.path}"
     )
+    if counts["brightest"] < 32:
+        print(f"warning: the brightest pixel is {counts['brightest']} of 255", file=sys.stderr)
     if counts["black"]:
         print(f"  {counts['black']:,} frames are all black; the scripts take those for padding")
     if counts["frames"] > 100_000 and source.checkpoint is None:
@@ -150,6 +153,8 @@ def find_sources(paths: list[Path], run: int | None, name: str | None) -> list[S
             sources += datasets
         else:
             own_name = path.resolve().name if path.is_dir() else path.stem
+            if path.is_file() and path.suffix.lower() in IMAGES:
+                own_name = path.resolve().parent.name
             recordings.setdefault(name or own_name, []).append(path)
     sources = of_one_run(sources, run)
     if name and len({source.name for source in sources}) > 1:

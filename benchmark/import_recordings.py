@@ -4,6 +4,7 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,7 @@ WORDS = {
     "action": r"act(?:ions?|s)?",
     "reward": r"rew(?:ards?|s)?",
     "last": r"dones?|terminals?|terminat(?:ed|ions?)|truncat(?:ed|ions?)|timeouts?",
+    "first": r"episode.?starts?|is.?first",
 }
 
 
@@ -51,21 +53,46 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
         elif suffix in VIDEOS:
             recordings.append(Recording(file, partial(video_frames, file), None, []))
         elif suffix == ".npy" and not field_of(file):
-            if len(shape := shape_of(file)) >= 3 and "next" not in re.split(r"[\W_]", file.stem):
+            is_copy = {"next", "new"} & set(re.split(r"[\W_]", file.stem))  # one step later
+            if len(shape := shape_of(file)) >= 3 and not is_copy:
                 recordings.append(Recording(file, partial(array_frames, file), shape[0], []))
             else:
                 print(f"Leaving out {file}, of shape {shape}")
+        elif suffix != ".npy" and any(re.search(word(x), file.stem) for x in ("action", "last")):
+            print(f"warning: {file} is not read; save it as .npy", file=sys.stderr)
     for folder, images in folders.items():
-        recordings.append(Recording(folder, partial(image_frames, images), len(images), []))
+        recordings += image_recordings(folder, images)
+    if len(recordings) > 1 and all((each.length or 5) <= 4 for each in recordings):
+        sys.exit(
+            f"error: {recordings[0].path} and the rest look like one observation each; stack arrays"
+            " into one, and name images alike, with a number"
+        )
     if not recordings:
         sys.exit(f"error: {why_nothing(paths[0], files)}")
 
     recordings = natsorted(recordings, key=lambda each: str(each.path))
     attach_columns(recordings, {file for file in files if field_of(file)})
-    fields = {field for each in recordings for field, _ in each.columns} - {"last"}
+    fields = {field for each in recordings for field, _ in each.columns} - {"first", "last"}
     lengths = [each.length for each in recordings]
     length = None if None in lengths else sum(filter(None, lengths))
     return Source(paths[0], name, partial(read_recordings, recordings), sorted(fields), length)
+
+
+def image_recordings(folder: Path, images: list[Path]) -> list[Recording]:
+    """Names that differ in more than numbers (3_rgb, 3_depth), or in episode, are kept apart."""
+    groups: dict[tuple[str, str], list[Path]] = {}
+    for file in images:
+        episode = re.match(r"(?i)(ep|episode|traj|game|run|take)[\W_]?\d+(?=\D+\d)", file.stem)
+        pattern = re.sub(r"\d+(\.\d+)?", "#", file.stem)
+        groups.setdefault((episode[0] if episode else "", pattern), []).append(file)
+    recordings = []
+    for (name, pattern), files in groups.items():
+        with suppress(ValueError):  # times in seconds: 7.05 comes before 7.1
+            if len({float(file.stem) for file in files}) == len(files):
+                files.sort(key=lambda file: float(file.stem))
+        path = folder if len(groups) == 1 else folder / (name or pattern)
+        recordings.append(Recording(path, partial(image_frames, files), len(files), []))
+    return recordings
 
 
 def why_nothing(path: Path, files: list[Path]) -> str:
@@ -85,14 +112,14 @@ def word(field: str) -> str:
 
 
 def field_of(file: Path) -> str | None:
-    if file.suffix.lower() != ".npy" or re.search(word("frames"), file.stem):
-        return None
-    return next((f for f in ("action", "reward", "last") if re.search(word(f), file.stem)), None)
+    fields = [field for field in WORDS if field != "frames" and re.search(word(field), file.stem)]
+    is_column = fields and file.suffix.lower() == ".npy" and len(shape_of(file)) < 3
+    return fields[0] if is_column else None
 
 
 def rest_of(name: str, field: str) -> str:
-    """ep3, of ep3_actions."""
-    return re.sub(r"[\W_]", "", re.sub(word(field), "", name))
+    """3, of video3_actions and of video3."""
+    return re.sub(r"[\W_]", "", re.sub(word("frames"), "", re.sub(word(field), "", name)))
 
 
 def attach_columns(recordings: list[Recording], given: set[Path]) -> None:
@@ -134,9 +161,9 @@ def read_column(field: str, file: Path) -> np.ndarray:
             raise ValueError(f"its shape is {column.shape}, or it is not finite; move it away")
         if field == "action" and not ((column % 1 == 0) & (column >= NO_ACTION)).all():
             raise ValueError("the probe needs actions that count from 0; move it away")
-        if field == "last" and not np.isin(column, [0, 1]).all():
-            raise ValueError("it must be 1 where an episode ends, and 0 elsewhere")
-        return column
+        if field in ("first", "last") and not np.isin(column, [0, 1]).all():
+            raise ValueError(f"it must be 1 at an episode's {field} frame, and 0 elsewhere")
+        return np.roll(column, -1) if field == "first" else column
 
 
 def read_recordings(recordings: list[Recording]) -> Iterator[Row]:
@@ -147,7 +174,7 @@ def read_recordings(recordings: list[Recording]) -> Iterator[Row]:
             assert frame is not None
             row = Row(frame, last=following is None)
             for field, column in columns:
-                if count < len(column) and field != "last":
+                if count < len(column) and field in ("action", "reward"):
                     row = row._replace(**{field: column[count]})
                 elif count < len(column) and column[count]:
                     row = row._replace(last=True)
@@ -212,7 +239,7 @@ def video_frames(file: Path) -> Iterator[np.ndarray]:
                 if packet.stream is stream:
                     packets += packet.size > 0
                     for frame in stream.decode(packet):
-                        yield frame.to_ndarray(format="rgb24")
+                        yield np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90)
 
             # A video that is cut short just ends. Some formats count frames, and the rest time.
             promised = (video.duration or 0) / av.time_base
@@ -224,6 +251,8 @@ def image_frames(files: list[Path]) -> Iterator[np.ndarray]:
     size = None
     for file in files:
         with reading(file, "an image"), Image.open(file) as opened:
+            if getattr(opened, "n_frames", 1) > 1 and opened.format != "MPO":  # a photo's preview
+                raise ValueError("it has several pages; save a file for each, or a .npy array")
             image = ImageOps.exif_transpose(opened)
             if size not in (None, image.size):
                 raise ValueError(

@@ -108,6 +108,7 @@ class Latex(Markdown):
 
     ESCAPES = str.maketrans(
         {mark: "\\" + mark for mark in "&%$#_{}"}
+        | {"α": r"$\alpha$", "β": r"$\beta$", "γ": r"$\gamma$", "λ": r"$\lambda$", "τ": r"$\tau$"}  # noqa: RUF001
         | {mark: "{" + mark + "}" for mark in "[]*`"}  # special after \\, or in a ligature
         | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
         | {

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from statistics import mean
 from typing import Any
 
 from ale_py.roms import get_all_rom_ids
-from report_score_files import SUFFIXES, WANTED, read_file
+from report_score_files import SUFFIXES, SUMMARY, WANTED, read_file
 from tqdm import tqdm
 
 PUBLISHED = json.loads((Path(__file__).parent / "published.json").read_text())
@@ -30,9 +31,6 @@ POOLED = (
 UNRECORDED = {"sticky_actions": False, "standardize": False, "pretrained_key": None}
 PER_TASK = ("action_repeat", "learning_rate")  # DMControl sets these for each task
 PROTOCOL = {"sticky_actions": 0.0, "frame_skip": 4, "action_set": "minimal", "max_frames": 108_000}
-SUMMARY_ROW = (
-    r"(?i)(?<![a-z])(mean|median|iqm|average|avg|total|sum|std|gap|(super)?human|hns)(?![a-z])"
-)
 DOMAINS = (  # of DMControl
     "acrobot|ball_in_cup|cartpole|cheetah|dog|finger|fish|hopper|humanoid|lqr|manipulator|pendulum"
     "|point_mass|quadruped|reacher|stacker|swimmer|walker"
@@ -99,7 +97,7 @@ def read_scores(path: Path, contents: dict[str, Any]) -> Method:
     scores: dict[str, list[float]] = {}
     for text, values in contents.items():
         game = game_of(text)
-        if game not in ATARI and re.search(SUMMARY_ROW, text):
+        if game not in ATARI and not is_task(game) and re.search(SUMMARY, text):
             raise ValueError(f"{text!r} is a summary and not a game; leave it out")
         if game in scores:
             raise ValueError(f"it names {game} twice, the second time as {text!r}; name it once")
@@ -124,7 +122,8 @@ def looks_normalised(method: Method) -> bool:
     largest = max(abs(x) for scores in method.scores.values() for x in scores)
     random = {game: RANDOM_AND_HUMAN.get(game, [0])[0] for game in method.scores}
     far_below = [mean(method.scores[game]) < x / 2 for game, x in random.items() if x > 10]
-    return 0 < largest <= 1.5 or sum(far_below) > len(far_below) / 2
+    tiny = 5 if len(method.scores) > 2 else 1.5
+    return 0 < largest <= tiny or sum(far_below) > len(far_below) / 2
 
 
 def settings_of(run: dict[str, Any], kind: str, game: str) -> dict[tuple, Any]:
@@ -192,17 +191,20 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
             results.append(folder / "results.json")
         elif "checkpoint.pt" in names or "log.txt" in names:
             unfinished.append(folder)
-        else:
-            for file in (folder / name for name in names if not name.startswith((".", "~"))):
-                if not file.exists():
-                    print(f"warning: {file} links to nothing, and is left out", file=sys.stderr)
-                elif file.name.lower().removesuffix(".gz").endswith(SUFFIXES):
-                    scores.append(file)
-    if not (results or unfinished or scores):
+        for file in (folder / name for name in names if not name.startswith((".", "~"))):
+            if file.name.lower().removesuffix(".gz").endswith(SUFFIXES):
+                scores.append(file)
+            elif file.is_symlink() and not file.exists():
+                print(f"warning: {file} links to nothing, and is left out", file=sys.stderr)
+    if not (unfinished or scores):
         sys.exit(f"error: there is no run or score file under {root}")
-    if not (results or unfinished):
+    if not unfinished and not any(
+        file.is_file() and b'"format"' in file.read_bytes() for file in results
+    ):
         return scores, []
-    for file in (file for file in scores if file.parent == root):
+    for file in (
+        file for file in scores if file.parent == root and root / "results.json" not in results
+    ):
         print(f"warning: {file} lies among runs, and is read only if named", file=sys.stderr)
     return results, unfinished
 
@@ -229,7 +231,7 @@ def read_paths(paths: list[Path]) -> tuple[list[Method], list[Path]]:
                     outside.append((file, method))
         except KeyError as error:
             sys.exit(f"error: cannot read {file} as a run: it has no {error}")
-        except (OSError, EOFError, ValueError, TypeError) as error:
+        except (OSError, EOFError, ValueError, TypeError, zlib.error) as error:
             sys.exit(f"error: cannot read {file}: {error}")
 
     everything = [*methods.values(), *(method for _, method in outside)]

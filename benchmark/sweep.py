@@ -7,6 +7,7 @@ Other flags go to the script. The same command again skips what is finished and 
 
 import argparse
 import ast
+import difflib
 import fcntl
 import itertools
 import json
@@ -153,6 +154,8 @@ def plan(args: argparse.Namespace, extra: list[str]) -> list[Job]:
         name, named, rest = text.partition("=")
         option = "--ssl" if "ssl" in fields else "--encoder"
         for label in [name] if named else words([text]):
+            if not named and option in given:
+                print(f"warning: the variant {label} overrides {option}", file=sys.stderr)
             flags = [*shlex.split(rest), "--exp-name", name] if named else [option, label]
             if (
                 not re.fullmatch(r"\w[\w .+-]*", label)
@@ -160,6 +163,9 @@ def plan(args: argparse.Namespace, extra: list[str]) -> list[Job]:
             ):
                 sys.exit(f"error: give {text!r} a plain name of its own, as in 'name=--flag value'")
 
+    for word in words(args.games):
+        if word not in SETS and (near := difflib.get_close_matches(word.lower(), SETS, cutoff=0.8)):
+            sys.exit(f"error: there is no set of games {word!r}; the nearest is {near[0]}")
     names = [
         g
         for word in words(args.games)
@@ -215,6 +221,9 @@ def check_and_name(jobs: list[Job]) -> None:
             variant = job.folder.parents[1].name.split(",")[0]
             name = verdicts.get(job.folder.parent, {}).get("exp_name") or variant
             job.flags += ["--exp-name", f"{name},{job.setting}"]
+    variants = {job.folder.parents[1].name.split(",")[0] for job in jobs}
+    if len(variants) > 1 and len({each["exp_name"] for each in verdicts.values()}) == 1:
+        print("warning: the report cannot tell variants of one --exp-name apart", file=sys.stderr)
 
 
 def visible_gpus() -> list[str]:
@@ -347,6 +356,8 @@ def main(argv: list[str] | None = None) -> None:
     args, extra = parser.parse_known_args(argv)
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
+    if any(re.fullmatch(r"-*time=(?!\d+$).*", text) for text in args.slurm or []):
+        parser.error("--slurm takes time= in whole minutes")
     try:
         everything = plan(args, [word for word in extra if word != "--"])
     except (SyntaxError, ValueError) as error:

@@ -19,6 +19,17 @@ from typing import Any
 
 import tyro
 
+SWEEP_FLAGS = (
+    "--variants",
+    "--games",
+    "--seeds",
+    "--out",
+    "--jobs",
+    "--slurm",
+    "--dry-run",
+    "--grid",
+)
+
 
 def nearest(word: str, right: Iterable[str]) -> str:
     return difflib.get_close_matches(word.lower(), right, n=1, cutoff=0)[0]
@@ -44,7 +55,8 @@ def misspellings(args_class: Any, flags: list[str]) -> list[str]:
         if not re.match(r"--\w", name):
             continue
         if name not in hints:
-            found.append(f"there is no flag {name}; the nearest is {nearest(name, hints)}")
+            right = nearest(name, [*hints, *SWEEP_FLAGS])
+            found.append(f"there is no flag {name}; the nearest is {right}")
         elif (choices := choices_of(hints[name])) and value not in (*choices, "None"):
             found.append(f"{name} cannot be {value!r}; the nearest is {nearest(value, choices)}")
     return found

@@ -296,9 +296,55 @@ def test_image_folders_are_episodes_in_counting_order():
         "reward": [0, 1, 0, 0],
         "terminal": ends(3, 1),
     }
-    Image.new("L", (9, 9)).save("shots/take2/plot.png")
-    with pytest.raises(SystemExit, match=r"plot\.png as an image: it is \(9, 9\)"):
-        run("shots --name other")
+    small = Image.new("L", (9, 9))
+    for pages, message in ([], r"it is \(9, 9\)"), ([small], "it has several pages"):
+        small.save("shots/take2/frame13.tif", save_all=True, append_images=pages)
+        with pytest.raises(SystemExit, match=rf"frame13\.tif as an image: {message}"):
+            run("shots --name other")
+
+
+@pytest.mark.parametrize(
+    ("stems", "lengths"),
+    [
+        (["9.95", "10", "10.05", "10.1", "10.15", "10.2"], [6]),
+        ([f"1.{step}" for step in range(1, 12)], [11]),
+        ([f"ep{episode}_step{step}" for episode in (2, 10) for step in range(5)], [5, 5]),
+        ([f"{step}_{camera}" for camera in ("depth", "rgb") for step in range(5)], [5, 5]),
+    ],
+)
+def test_images_named_one_by_one(stems, lengths, capsys):
+    Path("shots").mkdir()
+    for value, stem in enumerate(stems, start=1):
+        Image.new("L", (9, 9), value).save(f"shots/{stem}.png")
+    run(" ".join(sorted(f"shots/{stem}.png" for stem in stems)))
+    values = list(range(1, len(stems) + 1))
+    assert imported("shots") == {"observation": values, "terminal": ends(*lengths)}
+    assert f"the brightest pixel is {len(stems)} of 255" in capsys.readouterr().err
+
+
+def test_colours_after_a_grey_opening_are_not_a_stack():
+    np.save("mine.npy", np.concatenate([np.full((70, 30, 40, 3), 9, np.uint8), RED]))
+    run("mine.npy")
+    assert imported("mine")["observation"][-1] == round(0.299 * VALUES[-1])
+
+
+def test_a_file_for_each_observation_is_refused():
+    Path("steps").mkdir()
+    for step in range(5):
+        np.save(f"steps/{step}.npy", STACKS[step])
+    with pytest.raises(SystemExit, match="look like one observation each"):
+        run("steps")
+
+
+def test_episode_starts_and_files_that_are_not_read(capsys):
+    Path("lab/data").mkdir(parents=True)
+    write_npy("lab/data/video1.npy", VALUES)
+    np.save("lab/data/video1_episode_starts.npy", np.isin(range(20), [0, 8]))
+    Path("lab/data/metadata.json").write_text("{}")
+    Path("lab/data/video1_actions.csv").write_text("1")
+    run("lab")
+    assert imported("lab")["terminal"] == ends(8, 12)
+    assert "video1_actions.csv is not read" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])
@@ -310,6 +356,18 @@ def test_videos(suffix):
     found = imported("Pong")
     assert found["observation"] == pytest.approx(VALUES + [100] * 5, abs=3)  # it is lossy
     assert (found["terminal"], found["action"]) == (ends(20, 5), [-1] * 20 + [1] * 5)
+
+
+def test_a_phones_rotated_video_is_turned_upright():
+    frame = np.zeros((64, 96, 3), np.uint8)
+    frame[:, 48:] = 200  # turned anticlockwise, the right half is the top
+    with av.open("phone.mp4", "w") as video:
+        stream = video.add_stream("mpeg4", rate=15, width=96, height=64)
+        stream.set_display_rotation(90)
+        video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")) + stream.encode())
+    run("phone.mp4")
+    upright = unpacked("data/phone/observation_0.gz")[-1]
+    assert upright[:40].min() > 180 and upright[44:].max() < 20
 
 
 def minari_file(monkeypatch):

@@ -111,6 +111,21 @@ def test_a_partial_match_names_the_key_as_the_file_has_it():
         probe.read_encoder(Path("short.pth"))
 
 
+@pytest.mark.parametrize(
+    ("name", "key"), [("nature", "6.weight"), ("vit", "register_tokens"), ("vit", "norm_pre.bias")]
+)
+def test_more_layers_inside_are_no_head(name, key):
+    torch.save(encoder(name) | {key: torch.ones(1, 1, 1, 1)}, "more.pth")
+    with pytest.raises(ValueError, match=f"'{key}', which is extra"):
+        probe.read_encoder(Path("more.pth"))
+
+
+def test_torchs_old_format():
+    saved = {"model": encoder(), "args": argparse.Namespace(lr=1)}
+    torch.save(saved, "old.pth", _use_new_zipfile_serialization=False)
+    assert probe.read_encoder(Path("old.pth"))[1] == "der"
+
+
 def test_loading_runs_nothing_that_the_file_names():
     class Toucher:
         def __reduce__(self):

@@ -46,6 +46,7 @@ def read(name, contents):
         ("Größe der Läufe;;;;\n;;;;\n" + GERMAN.replace("1032", "1.032")).encode("cp1252"),
         "Env ID,Final score\nALE/Boxing-v5,6.1\nALE/Boxing-v5,12.1\nalien,1032.5\nalien,9e2\n",
         "task,seed,step,return\nBoxing,1,99,6.1\nBoxing,2,98,12.1\nAlien,1,99,1032.5\nAlien,2,99,900",
+        "game,run 1,run 2 (again),Average score\nBoxing,6.1,12.1,9.1\nAlien,1032.5,900,966.25\n",
         "Game,Seed 1,Seed 2,Seed 3\natari_boxing,6.1,12.1,\natari_alien,1032.5,,900\n",
     ],
 )
@@ -95,6 +96,13 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
         ("a.csv", "step,reward,seed\n0,0,1\n9,200,1\n", "learning curves, with scores by 'step'"),
         ("a.csv", "task,seed,frame,reward\nPong,1,0,0\nPong,1,9,5\n", "learning curves"),
         ("a.csv", "game,env_steps,score\nPong,0,0\nPong,9,5\n", "learning curves"),
+        ("a.csv", "game,Step (k),score\nPong,0,0\nPong,9,5\n", "learning curves"),
+        ("a.csv", "game,10000,50000\nPong,0,5\n", "learning curves"),
+        ("a.csv", "game,seed,step,score\nPong,1,100,0\nPong,2,10,5\n", "keep one budget"),
+        ("a.csv", "game,config,score\nPong,SPR,0\nPong,BBF,5\n", "differ in 'config'"),
+        ("a.csv", "game,seed,score\nPong,1,0\nPong,mean,0\n", "a summary and not a run"),
+        ("a.csv", "agent,game,score\nSPR,Pong,0\n,Alien,5\n", "names no agent"),
+        ("a.json.gz", gzip.compress(b"{}" * 99)[:10] + b"\xff" * 20, "decompressing"),
         ("a.json.gz", gzip.compress(json.dumps(CURVES).encode()), "learning curves"),
         ("a.json", '{"Pong": [[0, 1], [2, 3]]}', "for 'Pong', .* not a list of finite numbers"),
         (
@@ -140,6 +148,7 @@ def test_what_cannot_be_read_rightly_is_refused(name, contents, message):
         ({"Alien": [0.5], "Krull": [2.5]}, True),
         ({"Alien": [50], "Krull": [250], "Pong": [90]}, True),
         ({"cheetah-run": [0.4]}, True),
+        ({"Pong": [0.5], "Boxing": [3.0], "Freeway": [0.8]}, True),
         ({"Alien": [210], "Freeway": [0], "Pong": [-21]}, False),
         ({"Freeway": [0]}, False),
     ],
@@ -155,10 +164,13 @@ def test_a_folder_of_files_with_one_stem(printed):
     Path("scores/ours.csv").write_text(PER_RUN)
     Path("scores/old/ours.json").write_text('{"Boxing": [0.1]}')
     Path("scores/rest.v2.json").write_text('{"Boxing": [12.1]}')
+    Path("scores/results.json").write_text('{"Boxing": [3]}')
     Path("scores/._ours.csv").write_bytes(b"\0\5")
     out = printed("scores")
-    assert "| Game | ours (scores/ours.csv) | rest.v2 | ours (scores/old/ours.json) |" in out
-    assert row(out, "Boxing") == ["9.1 ± 4.2", "12.1", "0.1"]
+    assert (
+        "| Game | ours (scores/ours.csv) | rest.v2 | results | ours (scores/old/ours.json) |" in out
+    )
+    assert row(out, "Boxing") == ["9.1 ± 4.2", "12.1", "3.0", "0.1"]
 
 
 def test_games_picks_the_26(printed):
