@@ -19,7 +19,7 @@ DIAGNOSTICS = [f"{x}_{y}" for x in ("srank", "dormant") for y in LAYERS]
 
 EPISODES = 10  # that a training curve is averaged over
 AXES = {
-    "charts/episodic_return": f"Training return, mean of last {EPISODES} episodes",
+    "charts/episodic_return": f"Training return, {EPISODES}-episode mean",
     "eval/episodic_return": "Evaluation return",
     **{f"diagnostics/srank_{layer}": f"Effective rank: {layer}" for layer in LAYERS},
     **{f"diagnostics/dormant_{layer}": f"Share of dormant units: {layer}" for layer in LAYERS},
