@@ -269,5 +269,5 @@ def test_a_sound_file_of_another_kind_is_not_called_damaged(make, message):
 
 def test_missing_data_is_not_called_damaged():
     Path("data/Pong/action_1.gz").unlink()
-    with pytest.raises(SystemExit, match=r"there is no data/Pong/action_1\.gz"):
+    with pytest.raises(SystemExit, match=r"data/Pong/action_1\.gz is missing"):
         train("probe")
