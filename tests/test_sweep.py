@@ -194,6 +194,7 @@ def test_jobs_and_threads_follow_the_affinity(monkeypatch):
 
 def test_failures_do_not_stop_the_rest_and_finished_runs_are_skipped(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setattr(sweep, "usable_cores", lambda: 2)  # a job for each GPU, on any machine
     text = "$(touch oops); a b"
     command = ["stand_in.py", "--variants", "broken", "fine", "--seeds", "1-2", "--note", text]
     for _ in range(2):
