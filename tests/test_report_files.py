@@ -102,8 +102,9 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
         ("a.csv", "game,config,score\nPong,SPR,0\nPong,BBF,5\n", "differ in 'config'"),
         ("a.csv", "game,seed,score\nPong,1,0\nPong,mean,0\n", "a summary and not a run"),
         ("a.csv", "agent,game,score\nSPR,Pong,0\n,Alien,5\n", "names no agent"),
-        ("a.json.gz", gzip.compress(b"{}" * 99)[:10] + b"\xff" * 20, "decompressing"),
-        ("a.json.gz", gzip.compress(json.dumps(CURVES).encode()), "learning curves"),
+        # mtime=0: these bytes are the test's name, on which parallel workers must agree.
+        ("a.json.gz", gzip.compress(b"{}", mtime=0)[:10] + b"\xff" * 20, "decompressing"),
+        ("a.json.gz", gzip.compress(json.dumps(CURVES).encode(), mtime=0), "learning curves"),
         ("a.json", '{"Pong": [[0, 1], [2, 3]]}', "for 'Pong', .* not a list of finite numbers"),
         (
             "a.json",
