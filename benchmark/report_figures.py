@@ -93,6 +93,7 @@ def draw_correlation(probes: list[Method], points: np.ndarray, r: float, path: P
         ends = np.array([points[:, 0].min(), points[:, 0].max()])
         ax.plot(ends, np.polyval(np.polyfit(points[:, 0], points[:, 1], 1), ends), ":", c="grey")
     ax.set(xlabel="Mean F1", ylabel="Mean human-normalised score", title=f"Pearson r = {r:.3f}")
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(5))
     figure.legend(dots, map(label, probes), loc="outside right center", frameon=False)
     save(figure, path)
 

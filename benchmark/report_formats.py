@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable
+from html.entities import name2codepoint
 from typing import NamedTuple
 
 
@@ -104,11 +105,19 @@ class Csv(Markdown):
 
 
 class Latex(Markdown):
-    """Tables for the package booktabs. The notes are comments."""
+    """Tables for the packages booktabs and graphicx. The notes are comments."""
 
+    # pdflatex cannot read these characters. HTML has LaTeX's names for them.
+    SYMBOLS = (
+        "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau"
+        " upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+        " le ge ne"
+    )
+    SHRINK_IF_WIDE = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
     ESCAPES = str.maketrans(
         {mark: "\\" + mark for mark in "&%$#_{}"}
-        | {"α": r"$\alpha$", "β": r"$\beta$", "γ": r"$\gamma$", "λ": r"$\lambda$", "τ": r"$\tau$"}  # noqa: RUF001
+        | {chr(name2codepoint[name]): rf"$\{name}$" for name in SYMBOLS.split()}
+        | {"\N{MINUS SIGN}": "$-$"}
         | {mark: "{" + mark + "}" for mark in "[]*`"}  # special after \\, or in a ligature
         | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
         | {
@@ -139,11 +148,12 @@ class Latex(Markdown):
         print(
             r"\begin{table}", r"\centering\small", rf"\caption{{{self.text(caption)}.}}", sep="\n"
         )
+        print(self.SHRINK_IF_WIDE + "{%")
         print(rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\toprule", sep="\n")
         print(" & ".join(map(self.text, header)), r"\\ \midrule")
         for name, numbers in rows:
             print(" & ".join([self.text(name), *map(self.number, numbers)]), r"\\")
-        print(r"\bottomrule", r"\end{tabular}", r"\end{table}", sep="\n", end="\n\n")
+        print(r"\bottomrule", r"\end{tabular}}", r"\end{table}", sep="\n", end="\n\n")
 
     def notes(self, notes: Iterable[str]) -> None:
         if lines := [f"% {one_line(note)}" for note in dict.fromkeys(notes)]:

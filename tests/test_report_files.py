@@ -220,7 +220,13 @@ def test_latex(two_methods, printed):
     assert rf"Game & {escaped} & Ours \\ \midrule" in out
     assert r"Pong & $\mathbf{16.0}$ {\scriptsize $\pm 1.4$} & $-2.0$ {\scriptsize" in out
     assert all(line.startswith("% ") for line in out.splitlines() if "a_b" in line)
-    assert out.count(r"\begin{tabular}") == out.count(r"\end{tabular}") == 3
+    assert out.count(r"\begin{tabular}") == out.count(r"\end{tabular}}") == 3
+    assert out.count(r"\resizebox{\ifdim\width>\linewidth") == 3  # or a wide one leaves the page
+
+
+def test_latex_names_the_symbols_that_pdflatex_cannot_read(two_methods, printed):
+    out = printed("runs", "--format", "latex", "--labels", "b=Δε≤1\N{MINUS SIGN}λ é")
+    assert r"Game & $\Delta$$\epsilon$$\le$1$-$$\lambda$ é & " in out
 
 
 @pytest.mark.parametrize(
