@@ -1,11 +1,11 @@
-"""What a finished or stopped run can be used for, as docs/runs.md shows it."""
+"""What a finished or stopped run can be used for, as the manual shows it."""
 
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from short_runs import ROOT, SCRIPTS, rainbow, results, train
+from short_runs import ROOT, SCRIPTS, rainbow, results, signal_at, train
 from test_runs import interrupt
 
 pytestmark = pytest.mark.usefixtures("toy_world")
@@ -51,3 +51,30 @@ def test_the_manuals_examples():
         torch.testing.assert_close(loaded, getattr(trained, part).state_dict())
     assert names["episode"]["charts/episodic_length"] == 20
     assert len(results("runs/pong")["returns"]) == 10
+
+
+def test_the_manual_looks_into_a_checkpoint():
+    page = (ROOT / "docs/spr_ssl_atari.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    with pytest.raises(SystemExit):
+        train("spr", "--ssl barlow", "runs/pong", signal_at(32))
+    path = Path("runs/pong/checkpoint.pt")
+    saved = torch.load(path, weights_only=True)
+
+    names = {}
+    exec(example, names)
+    for name, weights in names["agent"].named_parameters():  # not the noise, which is drawn anew
+        assert torch.equal(weights, saved["agent"][name])
+    torch.testing.assert_close(names["replay"].state_dict(), saved["replay"], rtol=0, atol=0)
+    assert names["replay"].count == 32
+    assert len(names["returns"]) == 2
+
+    # Three times the weight triples the SSL term's pull, and leaves the RL term's as it was.
+    norms = {name: torch.stack(values) for name, values in names["norms"].items()}
+    assert min(norms["rl"].min(), norms["ssl"].min()) > 0
+    saved["args"]["ssl_weight"] *= 3
+    torch.save(saved, path)
+    exec(example, names)
+    torch.testing.assert_close(torch.stack(names["norms"]["rl"]), norms["rl"])
+    ratios = torch.stack(names["norms"]["ssl"]) / norms["ssl"]
+    assert ratios.median() == pytest.approx(3, rel=1e-3)
