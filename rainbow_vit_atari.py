@@ -1686,24 +1686,5 @@ class Run:
         print(f"{summary}\nRun folder: {self.folder}")
 
 
-# --- Unused here, and kept for programs that import them ---
-
-
-def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
-    """require_positive on every number, with patterns for the flags whose limits differ."""
-    for name, value in asdict(args).items():
-        if isinstance(value, Path):
-            setattr(args, name, as_path(value))
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
-            require_positive(args, name, or_zero=bool(re.fullmatch(may_be_zero, name)), most=most)
-
-
-def bf16(x: Tensor) -> torch.autocast:
-    """Mixed precision, if x is on a GPU that has it."""
-    enabled = x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8
-    return torch.autocast("cuda", torch.bfloat16, enabled=enabled, cache_enabled=False)
-
-
 if __name__ == "__main__":
     main()

@@ -1622,21 +1622,5 @@ class Run:
         print(f"{summary}\nRun folder: {self.folder}")
 
 
-# --- Unused here, and kept for programs that import them ---
-
-
-def check_flags(args: Args, may_be_zero: str, fractions: str) -> None:
-    """require_positive on every number, with patterns for the flags whose limits differ."""
-    for name, value in asdict(args).items():
-        if isinstance(value, Path):
-            setattr(args, name, as_path(value))
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            most = 1 if re.fullmatch(fractions, name) else 2**31 - 1
-            require_positive(args, name, or_zero=bool(re.fullmatch(may_be_zero, name)), most=most)
-
-
-off_diagonal = off_diagonal_squares
-
-
 if __name__ == "__main__":
     main()

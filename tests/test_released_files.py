@@ -13,9 +13,9 @@ import report_inputs
 import torch
 import toys
 from short_runs import ROOT, SCRIPTS, SMALL_VIT, flatten, results, signal_at, train
-from test_released_interface import RELEASES
 
 pytestmark = pytest.mark.usefixtures("toy_world")
+RELEASES = {"f5528cc": SCRIPTS.keys() - {"bbf"}, "df1ced9": SCRIPTS.keys()}  # and their scripts
 # Each run, and a step about halfway through its updates.
 RUNS = [
     ("spr", "", 31),
@@ -30,19 +30,23 @@ RUNS = [
     ("sac", "--ssl playvirtual", 47),
     ("sac", "--ssl barlow-pred", 47),
 ]
+LATER_RUNS = [  # that f5528cc could not make
+    ("probe", "--standardize", 7),
+    ("bbf", "--prioritized", 31),
+    ("bbf", "--agent sr-spr --ssl vicreg --replay-ratio 2 --early-bootstrap", 31),
+]
+oldest = pytest.mark.parametrize("old_scripts", ["f5528cc"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(scope="module")
 def old_scripts(request, tmp_path_factory):
     """A release's scripts, read from git's history."""
     if not shutil.which("git"):
         pytest.skip("needs git")
     folder = tmp_path_factory.mktemp(request.param)
     scripts = {}
-    for name, script in SCRIPTS.items():
-        if script.__name__ not in RELEASES[request.param]:
-            continue
-        file = Path(script.__file__).relative_to(ROOT)
+    for name in RELEASES[request.param]:
+        file = Path(SCRIPTS[name].__file__).relative_to(ROOT)
         command = ["git", "-C", ROOT, "show", f"{request.param}:{file}"]
         shown = subprocess.run(command, capture_output=True)
         if shown.returncode:
@@ -74,7 +78,11 @@ def outcome(folder):
     return saved.get("returns") or saved.get("f1") or saved["metrics"]
 
 
-@pytest.mark.parametrize(("name", "flags", "halfway"), RUNS)
+@pytest.mark.parametrize(
+    ("old_scripts", "name", "flags", "halfway"),
+    [*(("f5528cc", *run) for run in RUNS), *(("df1ced9", *run) for run in RUNS + LATER_RUNS)],
+    indirect=["old_scripts"],
+)
 def test_a_released_run(name, flags, halfway, released, request):
     if (name, flags) == ("pretrain", ""):  # VICReg on four samples magnifies float32's rounding
         torch.set_default_dtype(torch.float64)
@@ -104,6 +112,7 @@ def test_a_released_run(name, flags, halfway, released, request):
     assert old_results.keys() <= results("finished").keys()
 
 
+@oldest
 def test_a_run_whose_card_chose_its_precision_may_go_on_in_bfloat16(released):
     with released(), pytest.raises(SystemExit):
         train("pretrain", each_step=signal_at(3))
@@ -112,6 +121,7 @@ def test_a_run_whose_card_chose_its_precision_may_go_on_in_bfloat16(released):
         train("pretrain")
 
 
+@oldest
 @pytest.mark.parametrize("shape", ["sgi", "ring"])
 @pytest.mark.parametrize("name", ["pretrain", "probe"])
 def test_a_run_that_misread_its_data_goes_on_with_what_it_read(name, shape, released, capsys):
@@ -134,6 +144,7 @@ def test_a_run_that_misread_its_data_goes_on_with_what_it_read(name, shape, rele
         assert results("run")["f1"] == results("whole")["f1"]
 
 
+@pytest.mark.parametrize("old_scripts", RELEASES, indirect=True)
 def test_released_data_and_encoders(released):
     saving = "--env-id Pong --collect-steps 60 --save-replay"
     with released():

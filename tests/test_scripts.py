@@ -3,57 +3,57 @@
 import ast
 import dataclasses
 import re
+import shutil
 import sys
 import tomllib
 from pathlib import Path
 
+import copy_shared
 import pytest
 from short_runs import ROOT, SCRIPTS
-from test_released_interface import RELEASES
 
 SOURCES = {name: Path(script.__file__).read_text() for name, script in SCRIPTS.items()}
-# Each script has its own version of these. Any other deliberate difference gets another name.
-OWN = {"Args", "Agent", "main", "STACK", "Variant", "VARIANTS"}
-OWN |= {"Batch", "ReplayBuffer", "Dataset", "QNetwork", "check_args", "NOISE_SIGMA"}
-OWN |= {"start_game", "record_video"}  # BBF alone clears an evaluation's stack at a lost life
 PACKAGES = {"PIL": "pillow", "ale_py": "ale-py", "mujoco": "dm_control", "OpenGL": "dm_control"}
-
-
-def definitions(source):
-    lines, found = source.splitlines(), {}
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            first = min(part.lineno for part in [node, *node.decorator_list])
-            found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
-        elif isinstance(node, ast.Assign):
-            found[ast.unparse(node.targets[0])] = "\n".join(
-                lines[node.lineno - 1 : node.end_lineno]
-            )
-    return found
 
 
 def test_definitions_of_the_same_name_are_the_same_text():
     first = {}
-    for script, source in SOURCES.items():
-        for name, text in definitions(source).items():
-            origin, original = first.setdefault(name, (script, text))
-            assert name in OWN or text == original, f"{name} differs in {origin} and {script}"
+    for script in SCRIPTS.values():
+        for name, text in copy_shared.shared(Path(script.__file__)).items():
+            origin, original = first.setdefault(name, (script.__name__, text))
+            assert text == original, f"{name} differs in {origin} and {script.__name__}"
     assert {"Run", "Graphed", "ViT", "barlow_loss", "MAX_FRAMES"} < first.keys()
+
+
+def test_one_command_copies_an_edit_into_the_others(monkeypatch):
+    Path("extras").mkdir()
+    for name in copy_shared.SCRIPTS:
+        shutil.copy(ROOT / name, name)
+    edits = {
+        "class Graphed:\n": "class Graphed:  # in all\n    pass\n",
+        "\nFORMAT = 1 ": "\nFORMAT = 2 ",
+        "def barlow_loss(z_a": "@cache\ndef barlow_loss(z_1",
+    }
+
+    def edited(source):
+        for old, new in edits.items():
+            source = source.replace(old, new)
+        return source
+
+    Path("sac_spr_dmc.py").write_text(edited(SOURCES["sac"]).replace("STACK = 3", "STACK = 9"))
+    monkeypatch.setattr(copy_shared, "ROOT", Path())
+    copy_shared.main(Path("sac_spr_dmc.py"))
+    for name in SCRIPTS.keys() - {"sac"}:
+        copy = Path(SCRIPTS[name].__file__).relative_to(ROOT)
+        assert copy.read_text() == edited(SOURCES[name]) != SOURCES[name]
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_every_definition_and_flag_is_used(name):
-    """A released name needs no caller, but then it stands in the last section."""
     nodes = list(ast.walk(ast.parse(SOURCES[name])))
     read = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load)]
     used = {n.id for n in read if isinstance(n, ast.Name)}
-    live, _, kept = map(
-        definitions,
-        SOURCES[name].partition("# --- Unused here, and kept for programs that import them ---"),
-    )
-    assert live.keys() <= used
-    module = SCRIPTS[name].__name__
-    assert kept.keys() <= {n for names in RELEASES.values() for n in names.get(module, {})}
+    assert copy_shared.places(SOURCES[name]).keys() <= used
     flags = {field.name for field in dataclasses.fields(SCRIPTS[name].Args)}
     assert flags <= {n.attr for n in read if isinstance(n, ast.Attribute)}
 
