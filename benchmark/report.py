@@ -11,11 +11,13 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 
 import numpy as np
-from report_figures import draw_all, draw_correlation, draw_improvements
+from report_band import needs_band, print_on_track, under_way, without_final_scores
+from report_figures import draw_all_curves, draw_correlation, draw_improvements, draw_scores
 from report_formats import FORMATS, MARKDOWN, Markdown, Number, with_best
 from report_inputs import (
     PUBLISHED,
     RANDOM_AND_HUMAN,
+    WHOLE_RUN,
     Method,
     keep_games,
     labelled,
@@ -86,6 +88,8 @@ def describe(method: Method, games: list[str], escape: Callable = text) -> Itera
 
 def unusual_runs(method: Method, official: Method) -> str:
     """One in ten of the official agent's own runs falls outside these bounds."""
+    if method.steps != WHOLE_RUN:
+        return f"{method.shown} is not judged by the official final scores."
     within = []
     outside: dict[str, list[str]] = {"below": [], "above": []}
     for game, (low, _, high) in official.ranges.items():
@@ -190,7 +194,7 @@ def print_correlation(
     methods: list[Method], out: Markdown = MARKDOWN, figure: Path | None = None
 ) -> None:
     """Appendix M. A probe goes with the agent of the same name: probe-X with rainbow-X."""
-    own = [method for method in methods if not method.table]
+    own = [method for method in methods if method.finished and not method.table]
     agents = {m.name.removeprefix("rainbow-"): m for m in own if m.kind == "atari"}
     probes = {m.name.removeprefix("probe-"): m for m in own if m.kind == "probe"}
     pairs = [(probe, agents[name]) for name, probe in probes.items() if name in agents]
@@ -208,10 +212,35 @@ def print_correlation(
         )
 
 
+def print_rl(
+    methods: list[Method], out: Markdown, to: Path | None, with_band: bool = False
+) -> None:
+    """The tables and figures of Atari runs, or of DMControl ones."""
+    if with_band:
+        print_on_track([method for method in methods if needs_band(method)], out)
+    finished = [method for method in methods if method.finished]
+    if games := finished and print_scores(finished, out):
+        estimates = print_aggregates(finished, games, out)
+        print_improvements(finished, games, out, to and to / f"{methods[0].kind}_improvement.png")
+        if to:
+            draw_scores(finished, games, estimates, to)
+    if to:
+        draw_all_curves(methods, to, with_band)
+
+
+def wants_band(args: argparse.Namespace) -> bool:
+    return any(table.lower() in ("official", "official:spr") for table in args.published)
+
+
 def gather(args: argparse.Namespace) -> tuple[list[Method], list[str]]:
     """The methods to report, and notes on what is doubtful or left out."""
     methods, unfinished = read_paths(args.paths)
-    notes = [f"{folder} is unfinished and left out." for folder in unfinished]
+    notes = []
+    for folder in unfinished:
+        if wants_band(args) and (method := under_way(folder)):
+            methods.append(method)
+        else:
+            notes.append(f"{folder} is unfinished and left out.")
     for method in methods:
         if not method.runs and looks_normalised(method):
             notes.append(
@@ -220,6 +249,9 @@ def gather(args: argparse.Namespace) -> tuple[list[Method], list[str]]:
             print(f"warning: {notes[-1]}", file=sys.stderr)
     methods += [method for table in dict.fromkeys(args.published) for method in read_table(table)]
     methods = labelled(methods, args.labels)
+    if len(comparable := without_final_scores(methods)) < len(methods):
+        notes.append(f"The official final scores are left out: no run ends at {WHOLE_RUN:,} steps.")
+        methods = comparable
     if args.games:
         games = keep_games(methods, args.games)
         kept = [m for m in methods if m.scores or (m.table and not m.table["games"])]
@@ -256,16 +288,12 @@ def main(argv: list[str] | None = None) -> None:
             if not (methods := [method for method in everything if method.kind == kind]):
                 continue
             out.heading(title)
-            games = print_scores(methods, out)
             if kind == "probe":
+                print_scores(methods, out)
                 print_probe_baselines(methods, out)
                 print_correlation(everything, out, to and to / "probe_correlation.png")
-                continue
-            estimates = print_aggregates(methods, games, out) if games else []
-            if games:
-                print_improvements(methods, games, out, to and to / f"{kind}_improvement.png")
-            if to:
-                draw_all(methods, games, estimates, to)
+            else:
+                print_rl(methods, out, to, with_band=kind == "atari" and wants_band(args))
     except OSError as error:
         sys.exit(f"error: cannot write to {error.filename or 'stdout'} ({error.strerror})")
     out.notes(notes)

@@ -1,5 +1,6 @@
-"""Reads a run's curves from its TensorBoard events, for report_figures.py."""
+"""Reads a run's curves from its TensorBoard events, or from the docs' copy of them."""
 
+import json
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ def records(path: Path) -> Iterator[bytes]:
 def read_events(folder: Path) -> dict[str, np.ndarray]:
     """The steps and values [2, points] of each return and diagnostic."""
     curves: dict[str, dict[int, float]] = {}
+    if (copy := folder / "curves.json").exists():  # as docs_figures.py writes it
+        curves = {tag: dict(points) for tag, points in json.loads(copy.read_bytes()).items()}
     for path in sorted(folder.glob("*tfevents*")):
         for record in records(path):
             if b"losses/" in record:  # most of them

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps, rc_context, ticker
 from matplotlib.figure import Figure
+from report_band import draw_band
 from report_curves import read_events, smoothed
 from report_inputs import Method
 from report_statistics import AGGREGATES, Estimate, estimate, normalised, profile
@@ -132,7 +133,18 @@ def on_one_grid(curves: list[np.ndarray], most: int = 25) -> tuple[np.ndarray, n
     return grid, np.array(rows)
 
 
-def draw_curves(methods: list[Method], tag: str, path: Path) -> None:
+def draw_against_band(ax: Any, methods: list[Method], game: str) -> dict[str, Any]:
+    """SPR's spread is of evaluations, so each finished run's is marked. Returns the legend."""
+    legend = draw_band(ax, game)
+    for i, method in enumerate(methods):
+        if method.finished and game in method.runs:
+            scores = method.scores[game]
+            style = {"color": colour(i), "edgecolor": "black", "marker": "*", "s": 110, "zorder": 3}
+            legend["final evaluation"] = ax.scatter([method.steps] * len(scores), scores, **style)
+    return legend
+
+
+def draw_curves(methods: list[Method], tag: str, path: Path, with_band: bool = False) -> None:
     """A panel for each game that has TensorBoard events with this tag."""
     lines: dict[str, dict[int, list[np.ndarray]]] = {}
     for i, method in enumerate(methods):
@@ -149,6 +161,7 @@ def draw_curves(methods: list[Method], tag: str, path: Path) -> None:
     size = (2.6, 2.0) if len(lines) > 3 else (4.2, 2.8)
     figure, axes = panels(len(lines), min(len(lines), 3 if len(lines) < 10 else 5), size)
     legend = {}
+    band_legend: dict[str, Any] = {}
     banded = False
     binned = False
     for ax, game in zip(axes, sorted(lines), strict=True):
@@ -162,6 +175,8 @@ def draw_curves(methods: list[Method], tag: str, path: Path) -> None:
                 error, banded = values.std(0, ddof=1) / math.sqrt(len(values)), True
                 band = values.mean(0) - error, values.mean(0) + error
                 ax.fill_between(grid, *band, color=colour(i), alpha=0.2, linewidth=0)
+        if with_band and tag.endswith("episodic_return"):
+            band_legend |= draw_against_band(ax, methods, game)
         ax.set(title=game.replace("$", r"\$"), xlim=(0, None))
         ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     steps = "Control steps" if methods[0].kind == "dmc" else "Agent steps"
@@ -171,16 +186,23 @@ def draw_curves(methods: list[Method], tag: str, path: Path) -> None:
         steps += "; bands: one standard error"
     figure.supxlabel(steps, fontsize="medium")
     figure.supylabel(AXES.get(tag, tag), fontsize="medium")
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, frameon=False)
+    legend |= band_legend
+    width = 0.8 + 0.075 * max(map(len, legend))  # of a column, in inches
+    columns = max(int(figure.get_figwidth() / width), 1)
+    figure.set_figheight(figure.get_figheight() + 0.22 * (math.ceil(len(legend) / columns) - 1))
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=columns, frameon=False)
     save(figure, path)
 
 
-def draw_all(methods: list[Method], games: list[str], estimates: list[Estimate], to: Path) -> None:
+def draw_scores(methods: list[Method], games: list[str], values: list[Estimate], to: Path) -> None:
     kind = methods[0].kind
-    if games:
-        draw_intervals(methods, estimates, to / f"{kind}_intervals.png")
-        if not all(method.table for method in methods):
-            draw_profiles(methods, games, to / f"{kind}_profiles.png")
+    draw_intervals(methods, values, to / f"{kind}_intervals.png")
+    if not all(method.table for method in methods):
+        draw_profiles(methods, games, to / f"{kind}_profiles.png")
+
+
+def draw_all_curves(methods: list[Method], to: Path, with_band: bool) -> None:
+    kind = methods[0].kind
     files = [file for method in methods for runs in method.runs.values() for file, _ in runs]
     for file in tqdm(files, "reading curves", unit="run", leave=False, delay=2):
         read_curves(file.parent)
@@ -189,5 +211,5 @@ def draw_all(methods: list[Method], games: list[str], estimates: list[Estimate],
         curves = {"curves": "eval/episodic_return", "training": "charts/episodic_return"}
     curves |= {name: f"diagnostics/{name}" for name in DIAGNOSTICS}
     for name, tag in tqdm(curves.items(), "drawing", unit="figure", leave=False, delay=2):
-        draw_curves(methods, tag, to / f"{kind}_{name}.png")
+        draw_curves(methods, tag, to / f"{kind}_{name}.png", with_band)
     read_curves.cache_clear()

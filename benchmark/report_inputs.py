@@ -22,6 +22,7 @@ from tqdm import tqdm
 PUBLISHED = json.loads((Path(__file__).parent / "published.json").read_text())
 SETS = PUBLISHED["sets"]
 RANDOM_AND_HUMAN = PUBLISHED["random_and_human"]
+WHOLE_RUN = 100_000  # steps, in both benchmarks
 # Runs that differ only in these are pooled: the scripts' FREE_FLAGS, the seed and the game.
 POOLED = (
     r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
@@ -47,6 +48,8 @@ class Method:
     printed: list[float] | None = None  # the paper's aggregates over the whole table
     label: str | None = None  # the user's name for it
     settings: dict[tuple, tuple[Any, Path]] = field(default_factory=dict)  # and who had each first
+    steps: int = WHOLE_RUN  # that each run has taken
+    finished: bool = True
 
     @property
     def shown(self) -> str:
@@ -146,13 +149,15 @@ def settings_of(run: dict[str, Any], kind: str, game: str) -> dict[tuple, Any]:
     return settings
 
 
-def add_run(methods: dict[tuple[str, str], Method], path: Path, run: dict[str, Any]) -> None:
+def add_run(methods: dict[tuple, Method], path: Path, run: dict[str, Any]) -> None:
     if run["format"] != 1:
         raise ValueError(f"it has format {run['format']}, and needs a newer report.py")
     if "f1" not in run and "returns" not in run:
         return  # pretraining has no score
     kind = "probe" if "f1" in run else "dmc" if "action_repeat" in run["args"] else "atari"
-    method = methods.setdefault((kind, run["exp_name"]), Method(run["exp_name"], kind))
+    name = run["exp_name"]
+    steps = run["args"].get("total_timesteps", WHOLE_RUN)
+    method = methods.setdefault((kind, name, steps), Method(name, kind, steps=steps))
     game = game_of(run["env_id"])
 
     differing = {}  # each setting, with an earlier run that has another value for it
@@ -218,7 +223,7 @@ def read_paths(paths: list[Path]) -> tuple[list[Method], list[Path]]:
         unfinished.update(started)
         files |= {file.resolve(): file for file in found}
 
-    methods: dict[tuple[str, str], Method] = {}
+    methods: dict[tuple, Method] = {}
     outside: list[tuple[Path, Method]] = []
     for file in tqdm(files.values(), "reading", unit="file", leave=False, delay=2):
         try:
@@ -234,6 +239,10 @@ def read_paths(paths: list[Path]) -> tuple[list[Method], list[Path]]:
         except (OSError, EOFError, ValueError, TypeError, zlib.error) as error:
             sys.exit(f"error: cannot read {file}: {error}")
 
+    lengths = Counter((kind, name) for kind, name, _ in methods)
+    for (kind, name, steps), method in methods.items():
+        if lengths[kind, name] > 1 and steps != WHOLE_RUN:
+            method.name = f"{name} ({steps:,} steps)"
     everything = [*methods.values(), *(method for _, method in outside)]
     uses = Counter((method.kind, method.name) for method in everything)
     for file, method in outside:

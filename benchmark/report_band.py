@@ -1,0 +1,114 @@
+"""Holds Atari runs against SPR's published spread at their own step, for report.py."""
+
+import pickle
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+from report_curves import read_events
+from report_formats import Markdown, Number
+from report_inputs import PUBLISHED, WHOLE_RUN, Method, game_of
+
+CURVES = PUBLISHED["spr_curves"]
+STEPS = CURVES["steps"]
+RECENT = 5_000  # steps whose training games stand for an unfinished run
+
+
+class Band(NamedTuple):
+    """The 5th, 50th and 95th percentiles of SPR's evaluation scores."""
+
+    low: Any
+    median: Any
+    high: Any
+
+    def side(self, score: float) -> str:
+        if score < self.low:
+            return "below"
+        return "above" if score > self.high else "inside"
+
+
+def band_of(game: str) -> Band | None:
+    """A list for each percentile, with a value for each of STEPS."""
+    found = CURVES["games"].get(game)
+    return found and Band(found["p5"], found["p50"], found["p95"])
+
+
+def band_at(game: str, step: int) -> Band | None:
+    """Between two published steps it is interpolated, and beyond them there is none."""
+    band = band_of(game)
+    if band is None or not STEPS[0] <= step <= STEPS[-1]:
+        return None
+    return Band(*(round(float(np.interp(step, STEPS, scores)), 1) for scores in band))
+
+
+def draw_band(ax: Any, game: str) -> dict[str, Any]:
+    """Returns the legend's entries."""
+    if (band := band_of(game)) is None:
+        return {}
+    area = ax.fill_between(STEPS, band.low, band.high, color="0.9", linewidth=0, zorder=0)
+    (line,) = ax.plot(STEPS, band.median, color="0.55", linewidth=1, zorder=1)
+    return {"SPR's published evaluations, 5% to 95%": area, "their median": line}
+
+
+def under_way(folder: Path) -> Method | None:
+    """An unfinished Atari run, scored by its latest training games."""
+    import torch  # slow to import, and nothing else in the report needs it
+
+    try:
+        args = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True, mmap=True)["args"]
+    except (OSError, RuntimeError, KeyError, pickle.UnpicklingError):
+        return None  # the report names it as unfinished all the same
+    games = read_events(folder).get("charts/episodic_return")
+    if games is None or "action_repeat" in args:
+        return None
+    steps, scores = games
+    game = game_of(args["env_id"])
+    return Method(
+        f"{args['exp_name']}, seed {args['seed']}, unfinished",
+        "atari",
+        scores={game: [scores[steps > steps[-1] - RECENT].mean()]},
+        runs={game: [(folder / "checkpoint.pt", {"args": args})]},
+        steps=int(steps[-1]),
+        finished=False,
+    )
+
+
+def without_final_scores(methods: list[Method]) -> list[Method]:
+    """Drops the official final scores if every Atari run is of another length than theirs."""
+    own = [method for method in methods if method.kind == "atari" and not method.table]
+    if not own or any(method.finished and method.steps == WHOLE_RUN for method in own):
+        return methods
+    return [method for method in methods if not method.ranges]
+
+
+def needs_band(method: Method) -> bool:
+    """Whole runs with several seeds have intervals, and the official final scores, to go by."""
+    several_seeds = any(len(runs) > 1 for runs in method.runs.values())
+    return bool(method.runs) and not (several_seeds and method.steps == WHOLE_RUN)
+
+
+def print_on_track(methods: list[Method], out: Markdown) -> None:
+    rows = []
+    notes = []
+    for method in methods:
+        for game, scores in sorted(method.scores.items()):
+            name = f"{method.shown} on {game}, at {method.steps:,} steps"
+            if any(run["args"].get("sticky_actions") for _, run in method.runs[game]):
+                notes.append(f"{name}, cannot be judged: the band is without sticky actions.")
+            elif band := band_at(game, method.steps):
+                numbers = [Number(x, digits=1) for x in (median(scores), *band)]
+                rows.append((f"{name}: {band.side(median(scores))} the band", numbers))
+            else:
+                span = f"from {STEPS[0]:,} to {STEPS[-1]:,} steps of the 26 Atari 100k games"
+                notes.append(f"{name}, cannot be judged: the band runs {span}.")
+    if rows:
+        caption = "Each game's median run beside SPR's published spread at the same step"
+        out.table(caption, ["Run", "Score", "SPR's 5%", "SPR's median", "SPR's 95%"], rows)
+        notes.append(f"The band is of {CURVES['source']}. One in ten of those runs is outside it.")
+    if rows and not all(method.finished for method in methods):
+        notes.append(
+            f"An unfinished run's score is the mean of its training games in its last {RECENT:,}"
+            " steps, which explore and so tend to score less than an evaluation."
+        )
+    out.notes(notes)
