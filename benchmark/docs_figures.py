@@ -1,147 +1,120 @@
-"""Redraws the README's summary and the Pong run's curves, from the files in docs/results.
+"""Redraws the docs' figures of SPR's runs, from the files in docs/results.
 
 python benchmark/docs_figures.py
-python benchmark/docs_figures.py --pong runs/spr-barlow-Pong    # first takes in that run's curves
+python benchmark/docs_figures.py --pong runs/spr-barlow-Pong    # first takes in that finished run
 """
 
+import itertools
 import json
+import shutil
+import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 import tyro
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from report_curves import read_events
+from PIL import Image, ImageSequence
+from report_band import draw_band
+from report_curves import read_events, smoothed
+from report_inputs import RANDOM_AND_HUMAN, WHOLE_RUN
 
 DOCS = Path(__file__).parents[1] / "docs"
 SCORES = "charts/episodic_return"
 LAYERS = ("encoder", "value", "advantage")
-PONG_RUN = {"ssl": "barlow", "env_id": "PongNoFrameskip-v4", "seed": 1}
-PAPER_PONG = -6.7  # SPR-Barlow in Table 3 of Cagatan and Akgun (2024)
-OFFICIAL_PONG = (-17.4, -9.0, 17.3)  # 5%, median and 95% of official SPR's 100 published runs
+PONG_RUN = {"ssl": "barlow", "env_id": "PongNoFrameskip-v4", "total_timesteps": WHOLE_RUN}
+BREAKOUT_RUN = {"env_id": "BreakoutNoFrameskip-v4", "total_timesteps": 20_000}
+GIF_FRAMES = 400  # the game's first 27 seconds
 
 
-class Panel(NamedTuple):
-    title: str
-    random: float
-    ours: list[float]
-    paper: float
-    digits: int = 0
-    bottom: float = 0
+def take_in(run: Path, wanted: dict[str, Any], name: str) -> None:
+    """Copies a finished run's results.json and curves into docs/results."""
+    if not (run / "results.json").is_file():
+        sys.exit(f"error: {run} has no results.json; give a finished run's folder")
+    args = json.loads((run / "results.json").read_bytes())["args"]
+    if not wanted.items() <= args.items():
+        sys.exit(f"error: {run} is another run; the docs show one with {wanted}")
+    curves = read_events(run)
+    if SCORES not in curves:
+        sys.exit(f"error: {run} has no TensorBoard events with a finished game")
+
+    lines = []  # one for each curve
+    for tag, points in curves.items():
+        lines.append(f' "{tag}": {json.dumps([[int(step), round(x, 4)] for step, x in points.T])}')
+    folder = DOCS / "results" / name.format(**args)
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(run / "results.json", folder / "results.json")
+    (folder / "curves.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def curves_of(run: Path) -> dict[str, Any]:
-    """An unfinished run's curves, as far as its checkpoint."""
-    if not (run / "checkpoint.pt").is_file():
-        raise SystemExit(f"error: {run} has no checkpoint.pt; give an unfinished run's folder")
-    saved = torch.load(run / "checkpoint.pt", map_location="cpu", weights_only=True)
-    if not PONG_RUN.items() <= saved["args"].items():
-        raise SystemExit(f"error: {run} is another run; the docs show the one with {PONG_RUN}")
-
-    curves = {
-        "partial": True,
-        "step": saved["step"],
-        "seconds": round(saved["seconds"]),
-        "args": saved["args"],
-    }
-    for tag, points in read_events(run).items():
-        curves[tag] = [[int(step), round(x, 4)] for step, x in points.T if step <= saved["step"]]
-    if not curves.get(SCORES):
-        raise SystemExit(f"error: {run} has not finished a game yet; let it run for longer")
-    return curves
+def shorten_video(source: Path, path: Path) -> None:
+    with Image.open(source) as video:
+        frames = itertools.islice(ImageSequence.Iterator(video), GIF_FRAMES)
+        first, *rest = (frame.convert("RGB") for frame in frames)
+        first.save(path, save_all=True, append_images=rest, duration=video.info["duration"], loop=0)
 
 
-def draw_pong(curves: dict[str, Any], path: Path) -> None:
-    total = curves["args"]["total_timesteps"]
-    figure = Figure((11, 3.3), dpi=110, layout="constrained")
-    figure.suptitle(f"SPR-Barlow on Pong, seed 1: partial, {curves['step']:,} of {total:,} steps")
-    score, rank, dormant = figure.subplots(1, 3)
+def tidy(ax: Axes, steps: int, **labels: Any) -> None:
+    ax.set(xlabel="Agent steps", xlim=(0, 1.03 * steps), **labels)
+    ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    ax.spines[["top", "right"]].set_visible(False)
 
-    low, median, high = OFFICIAL_PONG
-    score.axhspan(low, high, color="0.92", label="official SPR, final: 5% to 95%")
-    score.axhline(median, color="0.45", linewidth=1, label="its median")
-    score.axhline(PAPER_PONG, color="C3", ls="--", lw=1, label="the paper's SPR-Barlow, final")
-    score.plot(*np.transpose(curves[SCORES]), ".-", lw=1, ms=4, label="our training games")
-    for layer in LAYERS:
-        for ax, name in (rank, "srank"), (dormant, "dormant"):
-            points = np.reshape(curves.get(f"diagnostics/{name}_{layer}", []), (-1, 2))
-            ax.plot(*points.T, "o-", markersize=4, label=layer)
 
-    score.set(title="Score", ylim=(-22, 22))
-    rank.set(title="Effective rank", ylim=(0, 1.1 * rank.get_ylim()[1]))
-    dormant.set(title="Share of dormant units", ylim=(0, 1))
-    for ax in figure.axes:
-        ax.set(xlabel="Agent steps", xlim=(0, total))
-        ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.legend(frameon=False, fontsize=8, loc="upper right")
+def draw_in_band(folders: list[Path], game: str, episodes: int, path: Path) -> None:
+    """Training games as the mean of so many, and each final evaluation, over SPR's spread."""
+    figure = Figure((7.2, 3.3), dpi=110, layout="constrained")
+    ax = figure.subplots()
+    legend = draw_band(ax, game)
+    legend["random play"] = ax.axhline(RANDOM_AND_HUMAN[game][0], color="0.4", ls=":", lw=1)
+    for i, folder in enumerate(folders):
+        results = json.loads((folder / "results.json").read_bytes())
+        steps = results["args"]["total_timesteps"]
+        score = np.mean(results["returns"])
+        (line,) = ax.plot(*smoothed(read_events(folder)[SCORES], episodes), color=f"C{i}", lw=1.3)
+        star = ax.scatter(steps, score, 130, f"C{i}", marker="*", edgecolor="black", zorder=3)
+        name = f"ours, --ssl {results['args']['ssl']}: training games; {score:.1f} in evaluation"
+        legend[name] = (line, star)
+    tidy(ax, steps, title=f"{game}, one seed", ylabel="Score")
+    ax.legend(legend.values(), legend, frameon=False, fontsize=8, loc="upper left")
+    if steps < WHOLE_RUN:  # the band goes on, out of sight
+        ax.set_ylim(0, 20)
     figure.savefig(path)
 
 
-def summary_panels(curves: dict[str, Any], results: Path) -> list[Panel]:
-    """Random play's scores and the papers' are those that docs/results.md gives."""
-
-    def score(file: str) -> float:
-        return np.mean(json.loads((results / file).read_bytes())["returns"])
-
-    share = curves["step"] / curves["args"]["total_timesteps"]
-    pong_title = f"SPR-Barlow, Pong\npartial: {share:.0%} of a run"
-    pong = np.mean([value for _, value in curves[SCORES][-3:]])
-    freeway = score("der-Freeway/results.json")
-    pacman = [score("der-MsPacman/results-epyc.json"), score("der-MsPacman/results.json")]
-    short_pacman = score("spr-barlow-MsPacman/results.json")
-    cartpole = score("sac-cartpole/results.json")
-    return [
-        Panel(pong_title, -20.7, [pong], PAPER_PONG, digits=1, bottom=-21),
-        Panel("Rainbow (der), Freeway\nwhole run", 0, [freeway], 27.8, digits=1),
-        Panel("Rainbow (der), MsPacman\nwhole runs, on two CPUs", 252, pacman, 1015),
-        Panel("SPR-Barlow, MsPacman\n12% of a run", 252, [short_pacman], 1388.2),
-        Panel("SAC, cartpole-swingup\na small agent", 123, [cartpole], 826),
-    ]
-
-
-def draw_panel(ax: Axes, panel: Panel) -> None:
-    values = [panel.random, *panel.ours, panel.paper]
-    names = ["Random", *["Ours"] * len(panel.ours), "Paper"]
-    colours = ["0.8", *["C0"] * len(panel.ours), "0.45"]
-    heights = np.subtract(values, panel.bottom)
-    bars = ax.bar(range(len(values)), heights, color=colours, tick_label=names)
-    ax.bar_label(bars, [f"{x:.{panel.digits}f}".replace("-", "\N{MINUS SIGN}") for x in values])
-    ax.set_title(panel.title, fontsize=10)
-    ax.set(yticks=[], ylim=(0, 1.13 * heights.max()))
-    ax.tick_params(labelsize=9)
-    ax.spines[["top", "left", "right"]].set_visible(False)
-
-
-def draw_summary(panels: list[Panel], path: Path) -> None:
-    figure = Figure((11.5, 2.9), dpi=110, layout="constrained")
-    axes = figure.subplots(1, len(panels), width_ratios=[2 + len(panel.ours) for panel in panels])
-    for ax, panel in zip(axes, panels, strict=True):
-        draw_panel(ax, panel)
-    figure.supxlabel(
-        "Scores from one seed. The papers' are means of whole, full-size runs."
-        " Pong's bars start at \N{MINUS SIGN}21, the lowest score.",
-        fontsize=9,
-    )
+def draw_diagnostics(folder: Path, path: Path) -> None:
+    curves = read_events(folder)
+    figure = Figure((8, 2.8), dpi=110, layout="constrained")
+    titles = {"srank": "Effective rank", "dormant": "Share of dormant units"}
+    for ax, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        for layer in LAYERS:
+            ax.plot(*curves[f"diagnostics/{name}_{layer}"], "o-", markersize=4, label=layer)
+        tidy(ax, WHOLE_RUN, title=title, ylim=(0, None))
+    ax.legend(frameon=False, fontsize=8)
     figure.savefig(path)
 
 
-def main(pong: Path | None = None) -> None:
-    """Redraws docs/figures/summary.png and pong.png.
+def main(pong: Path | None = None, breakout: Path | None = None) -> None:
+    """Redraws docs/figures/pong.png, pong_diagnostics.png and breakout.png.
 
     Args:
-        pong: the folder of the unfinished Pong run, whose curves replace those in docs/results
+        pong: a finished run of SPR-Barlow on Pong, to replace the docs' own; its video.gif too
+        breakout: a finished run of 20,000 steps of Breakout, to stand for its --ssl
     """
-    file = DOCS / "results/spr-barlow-Pong/curves.json"
+    figures = DOCS / "figures"
     if pong:
-        entries = [f' "{key}": {json.dumps(value)}' for key, value in curves_of(pong).items()]
-        file.write_text("{\n" + ",\n".join(entries) + "\n}\n")  # a line for each curve
-    curves = json.loads(file.read_bytes())
-    draw_pong(curves, DOCS / "figures/pong.png")
-    draw_summary(summary_panels(curves, DOCS / "results"), DOCS / "figures/summary.png")
+        take_in(pong, PONG_RUN, "spr-barlow-Pong")
+    if pong and (pong / "video.gif").exists():
+        shorten_video(pong / "video.gif", figures / "pong.gif")
+    if breakout:
+        take_in(breakout, BREAKOUT_RUN, "spr-{ssl}-Breakout-20k")
+
+    pong_folder = DOCS / "results/spr-barlow-Pong"
+    breakout_folders = sorted(DOCS.glob("results/spr-*-Breakout-20k"))
+    draw_in_band([pong_folder], "Pong", episodes=3, path=figures / "pong.png")
+    draw_in_band(breakout_folders, "Breakout", episodes=10, path=figures / "breakout.png")
+    draw_diagnostics(pong_folder, figures / "pong_diagnostics.png")
 
 
 if __name__ == "__main__":
