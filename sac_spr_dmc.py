@@ -17,8 +17,8 @@ Cagatan and Akgun, "Uncovering RL Integration in SSL Loss", https://arxiv.org/ab
 
 Shapes: B batch, K jumps, M virtual trajectories, A action dimensions, D latent width, H image side.
 
-The method runs from here to the end of main: settings, equations, networks, Agent and the loop.
-After it come replay, the environment, evaluation and plumbing.
+The method runs from here to the end of main: settings, equations, networks, replay, Agent and the
+loop. After it come the environment, evaluation and what every script has.
 """
 
 import copy
@@ -31,7 +31,6 @@ import itertools
 import json
 import math
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -39,7 +38,6 @@ import signal
 import sys
 import threading
 import time
-import uuid
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -47,6 +45,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import filelock
@@ -57,6 +56,7 @@ import torch.nn.functional as F
 import tyro
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -268,20 +268,12 @@ def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
     return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
 
-def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The three terms for two views. As in VICReg's code, v is their mean and c their sum."""
-    invariance = invariance_term(z_a, z_b, mask)
-    variance = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
-    covariance = covariance_term(z_a, mask) + covariance_term(z_b, mask)
-    return invariance, variance, covariance
-
-
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
-    """VICReg, equation 8."""
-    invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
-    return (
-        VARIANCE_WEIGHT * variance + covariance_weight * covariance + INVARIANCE_WEIGHT * invariance
-    )
+    """VICReg, equation 8. As in its code, v is the mean over the two views and c their sum."""
+    v = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
+    c = covariance_term(z_a, mask) + covariance_term(z_b, mask)
+    s = invariance_term(z_a, z_b, mask)
+    return VARIANCE_WEIGHT * v + covariance_weight * c + INVARIANCE_WEIGHT * s
 
 
 def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
@@ -355,6 +347,25 @@ def cycle_weight(control_steps: Tensor) -> Tensor:
 # --- Networks ---
 
 
+def relu_mlp(*widths: int) -> nn.Sequential:
+    layers = nn.Sequential(nn.Linear(widths[0], widths[1]))
+    for inputs, outputs in itertools.pairwise(widths[1:]):
+        layers.extend([nn.ReLU(), nn.Linear(inputs, outputs)])
+    return layers
+
+
+def orthogonal(layer: nn.Module) -> None:
+    """Orthogonal weights; a convolution has them in its centre tap alone."""
+    if isinstance(layer, nn.Linear):
+        nn.init.orthogonal_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    elif isinstance(layer, nn.Conv2d) and layer.bias is not None:
+        nn.init.zeros_(layer.weight)
+        nn.init.zeros_(layer.bias)
+        centre_tap = layer.weight.data[:, :, 1, 1]
+        nn.init.orthogonal_(centre_tap, gain=2**0.5)  # the gain for a ReLU
+
+
 class PixelEncoder(nn.Module):
     def __init__(self, image_size: int, filters: int) -> None:
         super().__init__()
@@ -401,272 +412,13 @@ def latent_model(action_dim: int, width: int) -> nn.Sequential:
     return model
 
 
-# --- Agent ---
+# --- Replay and augmentation ---
 
 
 class Batch(NamedTuple):
     stacks: Tensor  # [steps + 1, B, STACK], the rows of each observation's frames
     actions: Tensor  # [steps, B, A]
     rewards: Tensor  # [steps, B]
-
-
-class Agent(nn.Module):
-    def __init__(self, args: Args, action_dim: int, device: torch.device) -> None:
-        super().__init__()
-        self.args = args
-        self.variant = VARIANTS[args.ssl]
-        self.action_dim = action_dim
-
-        # SAC's networks.
-        self.encoder = PixelEncoder(args.image_size, args.filters)
-        self.actor = Actor(self.encoder.fc.in_features, args.hidden_width, action_dim)
-        self.q1 = relu_mlp(LATENT + action_dim, args.hidden_width, args.hidden_width, 1)
-        self.q2 = relu_mlp(LATENT + action_dim, args.hidden_width, args.hidden_width, 1)
-        self.apply(orthogonal)
-        self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
-        self.target_q1 = copy.deepcopy(self.q1).requires_grad_(False)
-        self.target_q2 = copy.deepcopy(self.q2).requires_grad_(False)
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(ALPHA_START), dtype=torch.float64))
-
-        # The self-supervised networks. As in PlayVirtual, the target projector starts at random.
-        self.forward_model = latent_model(action_dim, args.model_width)
-        self.backward_model: nn.Module = nn.Identity()
-        if self.variant.cycles:
-            self.backward_model = latent_model(action_dim, args.model_width)
-        self.projector = relu_mlp(LATENT, args.projector_width, LATENT)
-        self.predictor: nn.Module = nn.Identity()
-        if self.variant.predictor:
-            self.predictor = relu_mlp(LATENT, args.projector_width, LATENT)
-        self.target_projector = relu_mlp(LATENT, args.projector_width, LATENT).requires_grad_(False)
-        self.to(device)
-
-        # PlayVirtual's code steps the encoder with two Adams at half the rate, which equals one.
-        models = parameters_of(
-            self.forward_model, self.backward_model, self.projector, self.predictor
-        )
-        ssl_groups = [
-            {"params": self.encoder.parameters()},
-            {"params": models, "lr": args.rate / 2},
-        ]
-        self.critic_optimizer = adam(parameters_of(self.encoder, self.q1, self.q2), args.rate)
-        self.ssl_optimizer = adam(ssl_groups, args.rate)
-        self.actor_optimizer = adam(self.actor.parameters(), args.rate)
-        self.alpha_optimizer = adam([self.log_alpha], ALPHA_RATE, betas=ALPHA_BETAS)
-        self.optimizers = [  # those that a checkpoint saves
-            self.critic_optimizer,
-            self.ssl_optimizer,
-            self.actor_optimizer,
-            self.alpha_optimizer,
-        ]
-        self.loss_fns: list[Callable] = [self.critic_loss, self.ssl_loss, self.actor_loss]
-        if args.compile:
-            self.loss_fns = [torch.compile(loss, dynamic=False) for loss in self.loss_fns]
-
-    @torch.no_grad()
-    def act(self, obs: Tensor, explore: bool) -> Tensor:
-        """On the centre crop of a rendered stack: uint8 [9, side, side] -> [A]."""
-        middle = slice(self.args.margin // 2, self.args.margin // 2 + self.args.image_size)
-        mu, log_std = self.actor(self.encoder.features(obs[None, :, middle, middle] / 255))
-        if not explore:
-            return mu.tanh()[0]
-        action, _ = sample_action(mu, log_std)
-        return action[0]
-
-    def critic_loss(self, obs: Tensor, next_obs: Tensor, batch: Batch) -> Tensor:
-        """The sum of both critics' squared errors to the soft Bellman target."""
-        with torch.no_grad():  # episodes end only by the clock, so every step bootstraps
-            action, log_pi = sample_action(*self.actor(self.encoder.features(next_obs)))
-            next_q = twin_q(self.target_q1, self.target_q2, self.target_encoder(next_obs), action)
-            soft_value = next_q.amin(dim=1) - self.log_alpha.exp() * log_pi
-            target = batch.rewards[0] + self.args.gamma * soft_value
-        q = twin_q(self.q1, self.q2, self.encoder(obs), batch.actions[0])
-        return (q - target[:, None]).square().mean(dim=0).sum()
-
-    def embed(
-        self, latents: Tensor, replay: "ReplayBuffer", stacks: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The embeddings of latents [..., D], and those of the observations they should match."""
-        predicted = self.predictor(self.projector(latents))
-        observed = self.target_projector(self.target_encoder(crop_and_scale(replay, stacks)))
-        return predicted, observed.view_as(predicted)
-
-    def ssl_loss(self, replay: "ReplayBuffer", batch: Batch, t: Tensor) -> dict[str, Tensor]:
-        """Figure 1: rolls the latent z forward and compares it with what really followed."""
-        args = self.args
-        objective = self.variant.objective
-
-        # 1. Predict the latents of steps 1 .. K from step 0 and the actions.
-        z = self.encoder(crop_and_scale(replay, batch.stacks[0]))
-        latents = roll_out(self.forward_model, z, batch.actions)  # [K + 1, B, D]
-
-        # 2. Embed the predictions, and the observations that followed. SPR leaves out k = 0.
-        first = 1 if objective == "byol" else 0
-        predicted, observed = self.embed(latents[first:], replay, batch.stacks[first:])
-        mask = torch.ones_like(predicted[..., 0])
-
-        # 3. Compare them. A new objective gets its branch here. None has a weight: under an Adam
-        # of its own, a constant factor would change little.
-        if objective == "byol":  # in place of equation 9, PlayVirtual's plain sum over k
-            loss = byol_loss(predicted, observed).mean(dim=1).sum()
-        elif objective == "barlow":
-            loss = sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
-        elif objective == "vicreg":
-            loss = sum_over_jumps(vicreg_loss(predicted, observed, mask, args.covariance_weight))
-        else:
-            raise ValueError(f"Agent.ssl_loss has no branch for the objective {objective!r}")
-        if not self.variant.cycles:
-            return {"prediction": loss}
-
-        # 4. PlayVirtual: go forward under random actions, then back, and arrive where z began.
-        M = args.virtual_trajectories
-        actions = virtual_actions(batch.actions, M)
-        there = roll_out(self.forward_model, z.expand(M, -1, -1), actions)[-1]
-        back = roll_out(self.backward_model, there, actions.flip(0))[-1]  # [M, B, D]
-        predicted, observed = self.embed(back, replay, batch.stacks[0].expand(M, -1, -1))
-        return {
-            "prediction": loss,
-            "cycle": cycle_weight(t) * byol_loss(predicted, observed).mean(),
-        }
-
-    def actor_loss(self, obs: Tensor) -> dict[str, Tensor]:
-        """The losses of the policy, and of the temperature alpha."""
-        with torch.no_grad():  # one pass of the convolutions serves the actor and the critics
-            features = self.encoder.features(obs)
-            z = self.encoder.latent(features)
-        action, log_pi = sample_action(*self.actor(features))
-        q = twin_q(self.q1, self.q2, z, action).amin(dim=1)
-        alpha = self.log_alpha.exp()
-        target_entropy = -self.action_dim
-        return {
-            "actor": (alpha.detach() * log_pi - q).mean(),
-            "alpha": (alpha * (-log_pi.detach() - target_entropy)).mean(),
-        }
-
-    def update(self, replay: "ReplayBuffer", actors_turn: bool, t: Tensor) -> dict[str, Tensor]:
-        """One update at control step t. Each stage sees the weights that the one before left."""
-        critic_loss, ssl_loss, actor_loss = self.loss_fns  # compiled, with --compile
-
-        # 1. The critics and the encoder, on single transitions.
-        batch = replay.sample(self.args.batch_size, steps=1)
-        obs = random_crop(replay, batch.stacks[0])
-        next_obs = random_crop(replay, batch.stacks[1])
-        losses = {"critic": critic_loss(obs, next_obs, batch)}
-        self.critic_optimizer.zero_grad()
-        losses["critic"].backward()
-        self.critic_optimizer.step()
-
-        # 2. The self-supervised networks and the encoder, on sequences.
-        if self.variant.objective != "none":
-            sequences = replay.sample(self.args.ssl_batch_size, steps=self.args.jumps)
-            terms = ssl_loss(replay, sequences, t)
-            self.ssl_optimizer.zero_grad()
-            (terms["prediction"] + terms.get("cycle", 0)).backward()
-            # As in PlayVirtual's code, clip the encoder alone, and then everything.
-            encoder, models = (group["params"] for group in self.ssl_optimizer.param_groups)
-            nn.utils.clip_grad_norm_(encoder, SSL_MAX_GRAD_NORM)
-            nn.utils.clip_grad_norm_(encoder + models, SSL_MAX_GRAD_NORM)
-            self.ssl_optimizer.step()
-            losses |= terms
-
-        if actors_turn:
-            # 3. The actor and the temperature. The critics get no gradient from them.
-            losses |= actor_loss(obs)
-            self.actor_optimizer.zero_grad()
-            self.alpha_optimizer.zero_grad()
-            trained = [*self.actor.parameters(), self.log_alpha]
-            (losses["actor"] + losses["alpha"]).backward(inputs=trained)
-            self.actor_optimizer.step()
-            self.alpha_optimizer.step()
-
-            # 4. The targets.
-            move_toward(self.target_q1, self.q1, CRITIC_TAU)
-            move_toward(self.target_q2, self.q2, CRITIC_TAU)
-            move_toward(self.target_encoder, self.encoder, ENCODER_TAU)
-            move_toward(self.target_projector, self.projector, ENCODER_TAU)
-        return {f"losses/{name}": loss.detach() for name, loss in losses.items()}
-
-
-# --- Training ---
-
-
-def main(args: Args | None = None) -> None:
-    args = args or parse_flags()
-    device = set_up(args)
-    task = Task(args, stream=0)
-    eval_task = Task(args, stream=1)
-    announce_renderer(task.renderer)
-    replay = ReplayBuffer(args, task.action_dim, device)
-    agent = Agent(args, task.action_dim, device)
-
-    # On a GPU each of these is captured once and replayed, so each branch is a graph of its own.
-    graphed = partial(Graphed, device=device, enabled=args.cudagraphs)
-    explore = graphed(lambda obs: agent.act(obs, explore=True))
-    exploit = graphed(lambda obs: agent.act(obs, explore=False))
-    update_all = graphed(lambda t: agent.update(replay, actors_turn=True, t=t))
-    update_without_actor = graphed(lambda t: agent.update(replay, actors_turn=False, t=t))
-    add = graphed(replay.add)
-
-    with Run(args, args.env_id, device, "model.pt") as run:
-        start_or_resume(run, agent, task, replay, add)
-        if run.owes_evaluation:
-            evaluate_policy(eval_task, exploit, run)
-
-        total = args.total_timesteps
-        losses: dict[str, Tensor] = run.saved.get("losses", {})  # the latest of each
-        steps = run.steps(
-            total, agent, task=task.state_dict, replay=replay.state_dict, losses=losses.copy
-        )
-        for step in steps:  # control steps
-            # 1. Repeat the last action, or choose one and learn.
-            if not task.wants_action():
-                action = task.actions[-1]
-            elif task.agent_steps < args.learning_starts:
-                action = (2 * torch.rand(task.action_dim) - 1).numpy()
-            else:
-                action = explore(task.obs).cpu().numpy()
-                if task.agent_steps % ACTOR_EVERY == 0:
-                    losses |= update_all(step)
-                else:
-                    losses |= update_without_actor(step)
-                run.check({"an action": action.sum()})  # a NaN must not reach the physics
-
-            # 2. Take the action, while the GPU learns, and store each finished agent step.
-            if task.step(action):
-                add(*task.row)
-            if task.over:
-                length = len(task.actions)
-                run.log({"charts/episodic_return": task.score, "charts/episodic_length": length})
-                task.reset(task.episode + 1)
-                add(*task.row)
-
-            # 3. Measure.
-            if run.every(200):
-                run.log(run.speed() | {"charts/alpha": agent.log_alpha.detach().exp()})
-            if run.every(200) and losses:
-                run.log(losses | {"losses/q_values": mean_q_value(agent, replay)})
-            if run.every(args.eval_every) and run.step < total:
-                evaluate_policy(eval_task, exploit, run)
-
-        if not run.finished:
-            run.save(run.weights, weights=agent.state_dict(), protocol=protocol_of(task, run))
-        task.env.physics.free()
-        evaluate_task_and_finish(eval_task, exploit, run)
-
-
-def start_or_resume(
-    run: "Run", agent: Agent, task: "Task", replay: "ReplayBuffer", add: Callable
-) -> None:
-    if run.finished:
-        agent.load_state_dict(run.saved["weights"])
-    elif run.saved:
-        task.load_state_dict(run.saved["task"])
-        replay.load_state_dict(run.saved.pop("replay"))  # popped, to free its gigabytes
-        run.restore(agent)
-    else:
-        add(*task.row)
-
-
-# --- Replay and augmentation ---
 
 
 class ReplayBuffer(nn.Module):
@@ -750,39 +502,11 @@ def crop_and_scale(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
     """The SSL view, with offsets 0..16 and an intensity: [..., STACK] -> [N, 9, H, H]."""
     stacks = stacks.reshape(-1, STACK)
     shifts = torch.randint(replay.margin + 1, (len(stacks), 2), device=stacks.device)
-    return random_intensity(replay.observe(stacks, shifts))
+    noise = torch.randn(len(stacks), 1, 1, 1, device=stacks.device).clamp(-2, 2)  # as in SPR's code
+    return replay.observe(stacks, shifts).mul_((1 + INTENSITY * noise) / 255)
 
 
-def random_intensity(pixels: Tensor) -> Tensor:
-    """Scales each sample of [N, C, H, H] from 0 .. 255 to about 0 .. 1, in place."""
-    noise = torch.randn(len(pixels), 1, 1, 1, device=pixels.device).clamp(-2, 2)  # as in SPR's code
-    return pixels.mul_((1 + INTENSITY * noise) / 255)
-
-
-# --- Layers, and the optimiser ---
-
-
-def relu_mlp(*widths: int) -> nn.Sequential:
-    layers = nn.Sequential(nn.Linear(widths[0], widths[1]))
-    for inputs, outputs in itertools.pairwise(widths[1:]):
-        layers.extend([nn.ReLU(), nn.Linear(inputs, outputs)])
-    return layers
-
-
-def orthogonal(layer: nn.Module) -> None:
-    """Orthogonal weights; a convolution has them in its centre tap alone."""
-    if isinstance(layer, nn.Linear):
-        nn.init.orthogonal_(layer.weight)
-        nn.init.zeros_(layer.bias)
-    elif isinstance(layer, nn.Conv2d) and layer.bias is not None:
-        nn.init.zeros_(layer.weight)
-        nn.init.zeros_(layer.bias)
-        centre_tap = layer.weight.data[:, :, 1, 1]
-        nn.init.orthogonal_(centre_tap, gain=2**0.5)  # the gain for a ReLU
-
-
-def parameters_of(*modules: nn.Module) -> list[nn.Parameter]:
-    return [p for module in modules for p in module.parameters()]
+# --- Agent ---
 
 
 def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
@@ -795,6 +519,241 @@ def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
     """The target update: target += tau * (online - target), where tau is a number or a tensor."""
     for old, new in zip(target.parameters(), online.parameters(), strict=True):
         old.lerp_(new, tau)
+
+
+class Agent(nn.Module):
+    def __init__(self, args: Args, action_dim: int, device: torch.device) -> None:
+        super().__init__()
+        self.args = args
+        self.variant = VARIANTS[args.ssl]
+        self.action_dim = action_dim
+
+        # SAC's networks.
+        self.encoder = PixelEncoder(args.image_size, args.filters)
+        self.actor = Actor(self.encoder.fc.in_features, args.hidden_width, action_dim)
+        self.q1 = relu_mlp(LATENT + action_dim, args.hidden_width, args.hidden_width, 1)
+        self.q2 = relu_mlp(LATENT + action_dim, args.hidden_width, args.hidden_width, 1)
+        self.apply(orthogonal)
+        self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
+        self.target_q1 = copy.deepcopy(self.q1).requires_grad_(False)
+        self.target_q2 = copy.deepcopy(self.q2).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(ALPHA_START), dtype=torch.float64))
+
+        # The self-supervised networks. As in PlayVirtual, the target projector starts at random.
+        self.forward_model = latent_model(action_dim, args.model_width)
+        self.backward_model: nn.Module = nn.Identity()
+        if self.variant.cycles:
+            self.backward_model = latent_model(action_dim, args.model_width)
+        self.projector = relu_mlp(LATENT, args.projector_width, LATENT)
+        self.predictor: nn.Module = nn.Identity()
+        if self.variant.predictor:
+            self.predictor = relu_mlp(LATENT, args.projector_width, LATENT)
+        self.target_projector = relu_mlp(LATENT, args.projector_width, LATENT).requires_grad_(False)
+        self.to(device)
+
+        # PlayVirtual's code steps the encoder with two Adams at half the rate, which equals one.
+        critic = nn.ModuleList([self.encoder, self.q1, self.q2])
+        models = [self.forward_model, self.backward_model, self.projector, self.predictor]
+        ssl = nn.ModuleList(models)
+        self.critic_optimizer = adam(critic.parameters(), args.rate)
+        self.ssl_optimizer = adam(self.encoder.parameters(), args.rate)
+        self.ssl_optimizer.add_param_group({"params": ssl.parameters(), "lr": args.rate / 2})
+        self.actor_optimizer = adam(self.actor.parameters(), args.rate)
+        self.alpha_optimizer = adam([self.log_alpha], ALPHA_RATE, betas=ALPHA_BETAS)
+        self.optimizers = [x for x in vars(self).values() if isinstance(x, torch.optim.Optimizer)]
+        self.loss_fns: list[Callable] = [self.critic_loss, self.ssl_loss, self.actor_loss]
+        if args.compile:
+            self.loss_fns = [torch.compile(loss, dynamic=False) for loss in self.loss_fns]
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, explore: bool) -> Tensor:
+        """On the centre crop of a rendered stack: uint8 [9, side, side] -> [A]."""
+        middle = slice(self.args.margin // 2, self.args.margin // 2 + self.args.image_size)
+        mu, log_std = self.actor(self.encoder.features(obs[None, :, middle, middle] / 255))
+        if not explore:
+            return mu.tanh()[0]
+        action, _ = sample_action(mu, log_std)
+        return action[0]
+
+    def critic_loss(self, obs: Tensor, next_obs: Tensor, batch: Batch) -> Tensor:
+        """The sum of both critics' squared errors to the soft Bellman target."""
+        with torch.no_grad():  # episodes end only by the clock, so every step bootstraps
+            action, log_pi = sample_action(*self.actor(self.encoder.features(next_obs)))
+            next_q = twin_q(self.target_q1, self.target_q2, self.target_encoder(next_obs), action)
+            soft_value = next_q.amin(dim=1) - self.log_alpha.exp() * log_pi
+            target = batch.rewards[0] + self.args.gamma * soft_value
+        q = twin_q(self.q1, self.q2, self.encoder(obs), batch.actions[0])
+        return (q - target[:, None]).square().mean(dim=0).sum()
+
+    def embed(self, latents: Tensor, replay: ReplayBuffer, stacks: Tensor) -> tuple[Tensor, Tensor]:
+        """The embeddings of latents [..., D], and those of the observations they should match."""
+        predicted = self.predictor(self.projector(latents))
+        observed = self.target_projector(self.target_encoder(crop_and_scale(replay, stacks)))
+        return predicted, observed.view_as(predicted)
+
+    def ssl_loss(self, replay: ReplayBuffer, batch: Batch, t: Tensor) -> dict[str, Tensor]:
+        """Figure 1: rolls the latent z forward and compares it with what really followed."""
+        args = self.args
+        objective = self.variant.objective
+
+        # 1. Predict the latents of steps 1 .. K from step 0 and the actions.
+        z = self.encoder(crop_and_scale(replay, batch.stacks[0]))
+        latents = roll_out(self.forward_model, z, batch.actions)  # [K + 1, B, D]
+
+        # 2. Embed the predictions, and the observations that followed. SPR leaves out k = 0.
+        first = 1 if objective == "byol" else 0
+        predicted, observed = self.embed(latents[first:], replay, batch.stacks[first:])
+        mask = torch.ones_like(predicted[..., 0])
+
+        # 3. Compare them. A new objective gets its branch here. None has a weight: under an Adam
+        # of its own, a constant factor would change little.
+        if objective == "byol":  # in place of equation 9, PlayVirtual's plain sum over k
+            loss = byol_loss(predicted, observed).mean(dim=1).sum()
+        elif objective == "barlow":
+            loss = sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
+        elif objective == "vicreg":
+            loss = sum_over_jumps(vicreg_loss(predicted, observed, mask, args.covariance_weight))
+        else:
+            raise ValueError(f"Agent.ssl_loss has no branch for the objective {objective!r}")
+        if not self.variant.cycles:
+            return {"prediction": loss}
+
+        # 4. PlayVirtual: go forward under random actions, then back, and arrive where z began.
+        M = args.virtual_trajectories
+        actions = virtual_actions(batch.actions, M)
+        there = roll_out(self.forward_model, z.expand(M, -1, -1), actions)[-1]
+        back = roll_out(self.backward_model, there, actions.flip(0))[-1]  # [M, B, D]
+        predicted, observed = self.embed(back, replay, batch.stacks[0].expand(M, -1, -1))
+        cycle = cycle_weight(t) * byol_loss(predicted, observed).mean()
+        return {"prediction": loss, "cycle": cycle}
+
+    def actor_loss(self, obs: Tensor) -> dict[str, Tensor]:
+        """The losses of the policy, and of the temperature alpha."""
+        with torch.no_grad():  # one pass of the convolutions serves the actor and the critics
+            features = self.encoder.features(obs)
+            z = self.encoder.latent(features)
+        action, log_pi = sample_action(*self.actor(features))
+        q = twin_q(self.q1, self.q2, z, action).amin(dim=1)
+        alpha = self.log_alpha.exp()
+        target_entropy = -self.action_dim
+        return {
+            "actor": (alpha.detach() * log_pi - q).mean(),
+            "alpha": (alpha * (-log_pi.detach() - target_entropy)).mean(),
+        }
+
+    def update(self, replay: ReplayBuffer, actors_turn: bool, t: Tensor) -> dict[str, Tensor]:
+        """One update at control step t. Each stage sees the weights that the one before left."""
+        critic_loss, ssl_loss, actor_loss = self.loss_fns  # compiled, with --compile
+
+        # 1. The critics and the encoder, on single transitions.
+        batch = replay.sample(self.args.batch_size, steps=1)
+        obs = random_crop(replay, batch.stacks[0])
+        next_obs = random_crop(replay, batch.stacks[1])
+        losses = {"critic": critic_loss(obs, next_obs, batch)}
+        self.critic_optimizer.zero_grad()
+        losses["critic"].backward()
+        self.critic_optimizer.step()
+
+        # 2. The self-supervised networks and the encoder, on sequences.
+        if self.variant.objective != "none":
+            sequences = replay.sample(self.args.ssl_batch_size, steps=self.args.jumps)
+            terms = ssl_loss(replay, sequences, t)
+            self.ssl_optimizer.zero_grad()
+            (terms["prediction"] + terms.get("cycle", 0)).backward()
+            # As in PlayVirtual's code, clip the encoder alone, and then everything.
+            encoder, models = (group["params"] for group in self.ssl_optimizer.param_groups)
+            nn.utils.clip_grad_norm_(encoder, SSL_MAX_GRAD_NORM)
+            nn.utils.clip_grad_norm_(encoder + models, SSL_MAX_GRAD_NORM)
+            self.ssl_optimizer.step()
+            losses |= terms
+
+        if actors_turn:
+            # 3. The actor and the temperature. The critics get no gradient from them.
+            losses |= actor_loss(obs)
+            self.actor_optimizer.zero_grad()
+            self.alpha_optimizer.zero_grad()
+            trained = [*self.actor.parameters(), self.log_alpha]
+            (losses["actor"] + losses["alpha"]).backward(inputs=trained)
+            self.actor_optimizer.step()
+            self.alpha_optimizer.step()
+
+            # 4. The targets.
+            move_toward(self.target_q1, self.q1, CRITIC_TAU)
+            move_toward(self.target_q2, self.q2, CRITIC_TAU)
+            move_toward(self.target_encoder, self.encoder, ENCODER_TAU)
+            move_toward(self.target_projector, self.projector, ENCODER_TAU)
+        return {f"losses/{name}": loss.detach() for name, loss in losses.items()}
+
+
+# --- Training ---
+
+
+def main(args: Args | None = None) -> None:
+    args = args or tyro.cli(Args)
+    device = set_up(args)
+    task = Task(args, stream=0)
+    eval_task = Task(args, stream=1)
+    announce_renderer(task.env.renderer)
+    replay = ReplayBuffer(args, task.action_dim, device)
+    agent = Agent(args, task.action_dim, device)
+
+    # On a GPU each of these is captured once and replayed, so each branch is a graph of its own.
+    graphed = partial(Graphed, device=device, enabled=args.cudagraphs)
+    explore = graphed(lambda obs: agent.act(obs, explore=True))
+    exploit = graphed(lambda obs: agent.act(obs, explore=False))
+    update_all = graphed(lambda t: agent.update(replay, actors_turn=True, t=t))
+    update_without_actor = graphed(lambda t: agent.update(replay, actors_turn=False, t=t))
+    add = graphed(replay.add)
+
+    with open_run(args, args.env_id, "model.pt", device) as run:
+        if run.finished:
+            agent.load_state_dict(run.saved["weights"])
+        elif run.saved:
+            task.load_state_dict(run.saved["task"])
+            replay.load_state_dict(run.saved.pop("replay"))  # popped, to free its gigabytes
+            run.restore(agent)
+        else:
+            add(*task.row)
+        if run.owes_evaluation:
+            evaluate_task_midway(eval_task, exploit, run)
+
+        total = args.total_timesteps
+        losses: dict[str, Tensor] = run.saved.get("losses", {})  # the latest of each
+        for step in run.steps(total, agent, task=task, replay=replay, losses=losses):
+            # 1. At each control step, repeat the last action, or choose one and learn.
+            if not task.wants_action():
+                action = task.actions[-1]
+            elif task.agent_steps < args.learning_starts:
+                action = (2 * torch.rand(task.action_dim) - 1).numpy()
+            else:
+                action = explore(task.obs).cpu().numpy()
+                if task.agent_steps % ACTOR_EVERY == 0:
+                    losses |= update_all(step)
+                else:
+                    losses |= update_without_actor(step)
+                run.check("an action", action.sum())  # a NaN must not reach the physics
+
+            # 2. Take the action, while the GPU learns, and store each finished agent step.
+            if task.step(action):
+                add(*task.row)
+            if task.over:
+                length = len(task.actions)
+                run.log({"charts/episodic_return": task.score, "charts/episodic_length": length})
+                task.reset(task.episode + 1)
+                add(*task.row)
+
+            # 3. Measure.
+            if run.every(200):
+                run.log({"charts/alpha": agent.log_alpha.detach().exp()})
+            if run.every(200) and losses:
+                run.log(losses | {"losses/q_values": mean_q_value(agent, replay)})
+            if run.every(args.eval_every) and run.step < total:
+                evaluate_task_midway(eval_task, exploit, run)
+
+        if not run.finished:
+            run.save(run.weights, weights=agent, protocol=protocol_of(task, run))
+        task.env.physics.free()
+        evaluate_task_and_finish(eval_task, exploit, run)
 
 
 # --- Environment ---
@@ -835,14 +794,9 @@ def render_on_the_training_gpu() -> None:
 
 def announce_renderer(renderer: str) -> None:
     print(f"Rendering with {renderer}", flush=True)
-    if any(
-        name in renderer.lower() for name in ("llvmpipe", "softpipe", "swiftshader", "software")
-    ):
-        print(
-            "warning: that is a software renderer, which adds hours to a run. An NVIDIA GPU needs"
-            " MUJOCO_GL=egl and its driver's EGL library (in Docker, the graphics capability)",
-            file=sys.stderr,
-        )
+    if re.search("llvmpipe|softpipe|swiftshader|software", renderer.lower()):
+        cure = "an NVIDIA GPU needs MUJOCO_GL=egl and its driver's EGL library"
+        say(f"warning: a software renderer adds hours to a run; {cure}\n")
 
 
 def task_name(text: str) -> str:
@@ -877,7 +831,6 @@ class Task:
         self.args = args
         self.stream = stream  # keeps the episodes of training and of evaluation apart
         self.env = load_task(args.env_id)
-        self.renderer = getattr(self.env, "renderer", "an unknown renderer")
         spec = self.env.action_spec()
         bounded = spec.maximum < 1e9  # MuJoCo writes no limit as 1e10
         self.low = np.where(bounded, spec.minimum, -1)
@@ -949,46 +902,48 @@ def play_episode(task: Task, episode: int, act: Callable, video: list | None = N
         while not task.step(action):
             pass
         if video is not None:
-            video.append(task.render(240))
+            video.append(Image.fromarray(task.render(240)))
     return task.score
 
 
 def evaluate_policy(task: Task, act: Callable, run: "Run") -> list[float]:
-    """The mean action's returns, from the same starts every time. A signal cuts it short."""
-    episodes = tqdm(range(run.args.eval_episodes), "evaluating", leave=False)
-    returns = [play_episode(task, episode, act) for episode in episodes if not run.signal]
-    run.log_evaluation(returns)
+    """The mean action's returns, from the same starts every time."""
+    episodes = progress(range(run.args.eval_episodes), "evaluating", leave=False)
+    returns = [play_episode(task, episode, act) for episode in episodes]
+    run.log({"eval/episodic_return": np.mean(returns)})
     return returns
 
 
-def protocol_of(task: Task, run: "Run") -> dict[str, Any]:
-    return {
-        "gl_backend": os.environ.get("MUJOCO_GL"),
-        "gl_renderer": task.renderer,
-        "action_repeat": run.args.repeat,
-        "control_steps": run.step,
-        "agent_steps": task.agent_steps,
-    }
+def evaluate_task_midway(task: Task, act: Callable, run: "Run") -> None:
+    """A signal cuts it short. It is then owed, and made up when the run goes on."""
+    run.owes_evaluation = True
+    with suppress(SystemExit):  # Run.steps exits again, once it has saved
+        run.mid_step = False
+        if not run.signal:
+            evaluate_policy(task, act, run)
+            run.owes_evaluation = False
+        run.mid_step = True
 
 
 def evaluate_task_and_finish(task: Task, act: Callable, run: "Run") -> None:
     args = run.args
     returns = evaluate_policy(task, act, run)
     if args.capture_video:
-        frames: list[np.ndarray] = []
-        play_episode(task, 0, act, frames)
-        milliseconds = round(1000 * task.env.control_timestep() * args.repeat)
-        save_gif(run.folder / "video.gif", frames, max(milliseconds, 20))  # viewers go no faster
+        video: list[Image.Image] = []
+        play_episode(task, 0, act, video)
+        milliseconds = max(1000 * task.env.control_timestep() * args.repeat, 20)  # a GIF's least
+        path = run.folder / "video.gif"
+        video[0].save(path, save_all=True, append_images=video[1:], duration=milliseconds, loop=0)
     task.env.physics.free()
     protocol = load(run.weights).get("protocol")  # that of training; the oldest files lack it
     summary = f"Mean return over {args.eval_episodes} episodes: {np.mean(returns):.1f}"
     run.finish(summary, ["dm_control", "mujoco"], protocol=protocol, returns=returns)
 
 
-def save_gif(path: Path, frames: list[Any], milliseconds: int) -> None:
-    first, *rest = map(Image.fromarray, frames)
-    with atomic(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+def protocol_of(task: Task, run: "Run") -> dict[str, Any]:
+    gl = {"gl_backend": os.environ.get("MUJOCO_GL"), "gl_renderer": task.env.renderer}
+    steps = {"control_steps": run.step, "agent_steps": task.agent_steps}
+    return gl | steps | {"action_repeat": run.args.repeat}
 
 
 @torch.no_grad()
@@ -1003,121 +958,78 @@ def mean_q_value(agent: Agent, replay: ReplayBuffer) -> Tensor:
 
 # --- Checking the flags ---
 
+# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
+FREE_FLAGS += r"|eval_\w+|capture_video"
+
 
 def check_args(args: Args) -> None:
     """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
     args.run_dir = as_path(args.run_dir)
-    if not args.exp_name:
-        args.exp_name = f"sac-{args.ssl}"
-
-    require_positive(args, "total_timesteps", "learning_starts", "action_repeat", "buffer_size")
-    require_positive(args, "batch_size", "ssl_batch_size", "learning_rate")
-    require_positive(args, "jumps", "virtual_trajectories")
-    require_positive(args, "filters", "hidden_width", "model_width", "projector_width")
-    require_positive(args, "checkpoint_every", "eval_every", "eval_episodes")
-    require_positive(args, "seed", "barlow_lambda", "covariance_weight", or_zero=True)
-    require_positive(args, "gamma", or_zero=True, most=1)
-    if not 15 <= args.image_size <= 400:  # four convolutions, and MuJoCo's 480 rows
-        raise ValueError("--image-size must be at least 15 and at most 400")
-    if args.jumps > min(args.learning_starts, EPISODE // args.repeat):
-        raise ValueError("--jumps must fit in --learning-starts, and in an episode")
-    least = 2 * args.jumps + 2 * STACK
-    if args.buffer_size < least:
-        raise ValueError(f"--buffer-size must be at least {least}")
+    args.exp_name = args.exp_name or f"sac-{args.ssl}"
+    require(args, "seed", "barlow_lambda", "covariance_weight", least=0)
+    require(args, "gamma", least=0, most=1)
+    require(args, "learning_rate", least=1e-12)
+    require(args, "learning_starts", "action_repeat", "batch_size", "virtual_trajectories", least=1)
+    require(args, "filters", "hidden_width", "model_width", "projector_width", least=1)
+    require(args, "checkpoint_every", "eval_every", "eval_episodes", least=1)
+    require(args, "ssl_batch_size", least=2)  # for batch statistics
+    require(args, "image_size", least=15, most=400)  # four convolutions, and MuJoCo's 480 rows
+    require(args, "jumps", least=1, most=min(args.learning_starts, EPISODE // args.repeat))
+    require(args, "buffer_size", least=2 * args.jumps + 2 * STACK)
     if args.total_timesteps <= args.learning_starts * args.repeat:
         raise ValueError(f"--total-timesteps must exceed {args.repeat} x --learning-starts")
-    if args.ssl_batch_size < 2:
-        raise ValueError("--ssl-batch-size must be at least 2, for batch statistics")
 
 
-def parse_flags() -> Args:
-    """Reads the command line. A command, unlike a caller of main, wants no tracebacks."""
+# --- The same in every script: the device, CUDA graphs and the run folder ---
 
-    def thread_failed(failure: threading.ExceptHookArgs) -> None:
-        if not isinstance(failure.exc_value, OSError):  # TensorBoard passes those on to Run
-            threading.__excepthook__(failure)
-
-    threading.excepthook = thread_failed
-    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))
-    return tyro.cli(Args)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+SCRIPT = Path(__file__).stem
+SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
+FORMAT = 1  # of every file written
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
+CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pytorch.org/whl/cu126'
 
 
 def as_path(value: Any) -> Any:
-    """Saved flags hold their paths as text. None stays None."""
-    return None if value is None else Path(os.path.expanduser(value))
+    return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
 
 
-def require_positive(args: Args, *names: str, or_zero: bool = False, most: int = 2**31 - 1) -> None:
-    """Refuses a flag outside (0, most], or [0, most]. One that is None passes."""
+def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
     for name in names:
-        value = getattr(args, name)
-        if value is None or 0 < value <= most or (or_zero and value == 0):
-            continue
-        bracket = "[" if or_zero else "("
-        raise ValueError(f"{flag(name)} must be in {bracket}0, {most}]")
-
-
-# --- Plumbing, the same in every script: the device and CUDA graphs ---
-
-
-def gpu_problem() -> str:
-    """Why the GPU cannot be used, and the cure. Empty if it can, or if there is none."""
-    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
-        return "This PyTorch was built without CUDA. Install one of its CUDA builds."
-    try:
-        if torch.cuda.device_count() > 0:  # it counts even a card whose driver is too old
-            torch.ones(1, device="cuda").item()
-    except RuntimeError as error:
-        return (
-            f"{str(error).splitlines()[0]}\nAn old driver, or 'no kernel image', needs a PyTorch"
-            " built for it. The CUDA 12.6 build serves drivers from 525 on, and a V100 or P100."
-        )
-    return ""
+        if getattr(args, name) is not None and not least <= getattr(args, name) <= most:
+            raise ValueError(f"--{name.replace('_', '-')} must be at least {least}, at most {most}")
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks and tunes the device."""
+    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
     torch.manual_seed(args.seed)
-    if args.cuda and (problem := gpu_problem()):
-        if torch.cuda.is_available():
-            sys.exit(f"error: the GPU cannot be used; mend it, or pass --no-cuda.\n{problem}")
-        rule = "!" * 80
-        warning = "WARNING: the GPU cannot be used, so this runs on the CPU, many times slower."
-        print(rule, warning, problem, rule, sep="\n", file=sys.stderr)
-
-    if args.cuda and torch.cuda.is_available():
-        torch.backends.cudnn.deterministic = args.torch_deterministic
-        torch.backends.cudnn.benchmark = not args.torch_deterministic
-        torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
-        torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
-        return torch.device("cuda")
-
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
-        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    return torch.device("cpu")
-
-
-def memory_of(device: torch.device) -> float:
-    """The bytes that data may take on a device, leaving some for the work."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return 0.9 * (torch.cuda.mem_get_info()[0] + cached)
-    return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
+    driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
+    present = torch.cuda.device_count() if torch.backends.cuda.is_built() else driver
+    if not args.cuda or not (present or granted):
+        if sys.platform == "linux":  # keep freed memory: the next update needs it again
+            ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        return torch.device("cpu")
+    try:
+        torch.ones(1, device="cuda").item()
+    except (AssertionError, RuntimeError) as error:
+        cure = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
+        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{cure}")
+    torch.cuda.empty_cache()  # of an earlier run in this process, which would count as taken
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.benchmark = not args.torch_deterministic
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
+    return torch.device("cuda")
 
 
-def require_memory(size: int, device: torch.device, flags: str) -> None:
+def require_memory(size: float, device: torch.device, flags: str) -> None:
     """Announces what fits too, since a cluster's own limit kills without a word."""
-    room = memory_of(device)
-    if size > room:
-        sys.exit(
-            f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}, or find more memory"
-        )
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > 0.9 * (torch.cuda.mem_get_info()[0] if device.type == "cuda" else host):
+        sys.exit(f"error: {size / 1e9:.1f} GB do not fit on the {device.type}; lower {flags}")
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
@@ -1132,11 +1044,17 @@ class Graphed:
         self.function = function
         self.device = device
         self.stream = torch.cuda.Stream() if enabled and device.type == "cuda" else None
-        self.inputs: list[Tensor] = []
+        self.inputs: list[Tensor] = []  # a graph always reads the same tensors
         self.calls = 0
 
     def __call__(self, *values: Any) -> Any:
-        self.copy_in([torch.as_tensor(value) for value in values])
+        tensors = [torch.as_tensor(value) for value in values]
+        if [(x.shape, x.dtype) for x in tensors] != [(x.shape, x.dtype) for x in self.inputs]:
+            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
+            self.calls = 0
+        for fixed, x in zip(self.inputs, tensors, strict=True):  # a pinned copy does not wait
+            fixed.copy_(x.pin_memory() if fixed.is_cuda and x.is_cpu else x, non_blocking=True)
+
         self.calls += 1
         if self.stream is None:
             return self.function(*self.inputs)
@@ -1157,252 +1075,107 @@ class Graphed:
         self.graph.replay()
         return self.outputs
 
-    def copy_in(self, tensors: list[Tensor]) -> None:
-        """A graph reads fixed tensors. A value that they cannot hold (0.5 after 0) starts anew."""
-        fits = len(tensors) == len(self.inputs) and all(
-            x.shape == fixed.shape and torch.promote_types(x.dtype, fixed.dtype) == fixed.dtype
-            for fixed, x in zip(self.inputs, tensors, strict=True)
-        )
-        if not fits:
-            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
-            self.calls = 0
-        for fixed, x in zip(self.inputs, tensors, strict=True):
-            if fixed.is_cuda and x.is_cpu:
-                x = x.pin_memory()  # so that the copy does not wait for the GPU
-            fixed.copy_(x, non_blocking=True)
+
+def say(text: str) -> None:
+    with suppress(OSError):  # a closed terminal or pipe must not keep a run from saving
+        print(text, end="", file=sys.stderr, flush=True)
 
 
-# --- Plumbing, the same in every script: files and the run folder ---
-
-SCRIPT = Path(__file__).stem
-SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
-FORMAT = 1  # of every file written
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
-FREE_FLAGS = (
-    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
-    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+"
-)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+def progress(items: Any, name: str, **options: Any) -> tqdm:
+    options["mininterval"] = 1 if sys.stderr.isatty() else 60  # in a log, each refresh is a line
+    stream = SimpleNamespace(write=say, fileno=sys.stderr.fileno, encoding=sys.stderr.encoding)
+    return tqdm(items, name, file=stream, dynamic_ncols=True, miniters=0, smoothing=0.9, **options)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with writing(path):
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        sys.exit(f"error: {path} is not a file")
-    if not os.access(path, os.R_OK):
-        sys.exit(f"error: you have no permission to read {path}")
     try:
-        saved = dict(torch.load(path, "cpu", weights_only=True))
+        with path.open("rb") as file:  # torch.save writes a zip, but torch.load checks no CRC
+            if file.read(2) in (b"", b"PK") and zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile
+        return dict(torch.load(path, "cpu", weights_only=True))
+    except zipfile.BadZipFile:
+        sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
+    except (OSError, ImportError) as error:
+        sys.exit(f"error: cannot read {path} ({error})")
     except Exception:  # torch.load has no error type of its own
-        with path.open("rb") as file:  # torch.save writes a zip archive
-            cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
-        if cut_short:
-            sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
-        sys.exit(
-            f"error: {path} is not a dictionary of tensors that loads safely, like a state_dict"
-        )
-    if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
-        sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
-    return saved
-
-
-def make_folder(folder: Path, what: str, option: str) -> None:
-    try:
-        for path in folder, *folder.parents:
-            if path.is_symlink() and not path.exists():
-                sys.exit(f"error: {path} links to the missing {path.readlink()}; make that folder")
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"error: cannot write {what} ({error}); change {option}")
-
-
-def new_folder(name: str) -> Path:
-    """runs/{name}__{time}, waiting for a second that no other run has taken."""
-    make_folder(Path("runs"), "the run folder", "--run-dir")
-    name = name.replace("/", "-").replace("\\", "-")
-    while True:
-        folder = Path("runs", f"{name}__{int(time.time())}")
-        with suppress(FileExistsError):
-            folder.mkdir()
-            return folder
-        time.sleep(0.2)
+        sys.exit(f"error: {path} is not a dictionary of tensors that loads safely")
 
 
 def flags_of(args: Args) -> dict[str, Any]:
-    """The flags as they are saved: paths become text, and tuples lists."""
-    return json.loads(json.dumps(asdict(args), default=str))
+    return json.loads(json.dumps(asdict(args), default=str))  # paths become text
 
 
-def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [
-        f"{flag(name)} was {value}"
-        for name, value in before.items()
-        if value != now.get(name) and not re.fullmatch(FREE_FLAGS, name)
-    ]
-
-
-def markdown_table(flags: dict[str, Any]) -> str:
-    escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
-    rows = [f"|{name}|{str(value).translate(escapes)}|" for name, value in flags.items()]
-    return "\n".join(["|flag|value|", "|-|-|", *rows])
-
-
-def start_tracking(args: Args, run_id: str) -> Any:
-    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
-    try:
-        import wandb
-    except ModuleNotFoundError:
-        sys.exit("error: --track needs Weights & Biases; pip install wandb")
-    try:
-        return wandb.init(
-            project=args.wandb_project_name,
-            entity=args.wandb_entity,
-            name=f"{args.exp_name}__{args.seed}",
-            config=flags_of(args),
-            id=run_id,
-            resume="allow",
-            allow_val_change=True,
-            sync_tensorboard=True,
-        )
-    except wandb.Error as error:
-        sys.exit(f"error: --track cannot start ({error}); WANDB_MODE=offline needs no server")
+def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
+    """What an earlier start of this same run saved, if anything. Another run is refused."""
+    if not path.exists() and not path.with_name("results.json").exists():
+        return {}
+    saved = load(path) if path.exists() else {}
+    if saved.get("script") != SCRIPT or saved["format"] > FORMAT:
+        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can go on with")
+    known = Args(**{name: value for name, value in flags.items() if name in saved["args"]})
+    before = flags_of(known) | saved["args"]  # a flag gained since then had its default
+    changed = [x for x in before if before[x] != flags.get(x) and not re.fullmatch(FREE_FLAGS, x)]
+    if were := ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed):
+        sys.exit(f"error: in {path.parent}, {were}; keep it or change --run-dir")
+    if saved.setdefault("script_sha256", [None])[-1] != SCRIPT_SHA256:
+        say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
+        saved["script_sha256"].append(SCRIPT_SHA256)
+    return saved
 
 
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
-    def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
+    def __init__(self, args: Args, name: str, weights: Path, device: torch.device) -> None:
         self.args = args
-        self.name = name
-        self.flags = flags_of(args)
-        self.gpu = device.type == "cuda"
-        self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
-        self.training = False
-        self.signal = 0  # the number of the one that asked for a stop
-        self.handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
-        self.resources = ExitStack()  # gives back the lock, the tracking and those handlers
-        with self.resources:
-            self.open_folder(weights)
-            self.open_curves()
-            for number, handler in self.handlers.items():
-                signal.signal(number, self.stop)
-                self.resources.callback(signal.signal, number, handler)
-            self.resources = self.resources.pop_all()  # nothing failed, so keep them
-        print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
-
-    def __enter__(self) -> "Run":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self.resources.close()
-
-    def open_folder(self, weights: str) -> None:
-        """Takes the folder for this process, and reads what earlier starts left there."""
-        args = self.args
-        try:
-            self.folder = args.run_dir or new_folder(f"{self.name}__{args.exp_name}__{args.seed}")
-            make_folder(self.folder, "the run folder", "--run-dir")
-            lock_file = self.folder.resolve() / ".lock"  # the system unlocks it if we are killed
-            lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
-            lock.acquire()
-        except filelock.Timeout:
-            sys.exit(f"error: another process is running in {self.folder}; change --run-dir")
-        except OSError as error:
-            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
-        self.resources.callback(lock.release, force=True)
-        self.resources.callback(lock_file.unlink, missing_ok=True)
-
+        self.weights = weights
+        self.folder = weights.parent
         self.checkpoint = self.folder / "checkpoint.pt"
-        self.weights = self.folder / weights
-        self.finished = self.weights.exists()
-        self.saved = self.read(self.weights if self.finished else self.checkpoint)
-        self.hashes = self.check_hashes()
-        self.evaluations = self.read_evaluations()
+        self.finished = weights.exists()
+        self.saved = read_run(flags_of(args), weights if self.finished else self.checkpoint)
         self.step: int = self.saved.get("step", 0)
-        self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
         self.began = time.time() - self.saved.get("seconds", 0)
-        self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
-        for draft in self.folder.glob(".*.partial"):  # those that a kill left
-            draft.unlink()
+        self.owes_evaluation = self.saved.get("owes_evaluation", False)
+        self.signal = 0  # the number of the one that asked for a stop
+        self.mid_step = False
+        self.gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
+        self.header = {  # of every file
+            "format": FORMAT,
+            "script": SCRIPT,
+            "exp_name": args.exp_name,
+            "env_id": name,
+            "seed": args.seed,
+            "args": flags_of(args),
+            "run_id": self.saved.get("run_id", os.urandom(16).hex()),
+            "device": self.saved["device"] if self.finished else self.gpu or "cpu",
+            "script_sha256": self.saved.get("script_sha256", [SCRIPT_SHA256]),
+            "pretrained_sha256": self.saved.get("pretrained_sha256"),
+        }
 
-    def open_curves(self) -> None:
-        if self.args.track:
-            self.resources.callback(start_tracking(self.args, self.id).finish)
-        with writing(self.folder):  # purge_step hides what was logged after the checkpoint
-            self.writer = SummaryWriter(
-                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
-            )
-            self.writer.add_text("hyperparameters", markdown_table(self.flags), self.step)
-
-    def read(self, path: Path) -> dict[str, Any]:
-        """What an earlier start of this same run saved, if anything."""
-        foreign = f"error: {self.folder} is not a run of {SCRIPT}.py"
-        if not path.exists():
-            if (self.folder / "results.json").exists():
-                sys.exit(f"{foreign}, or its {self.weights.name} is missing; change --run-dir")
-            return {}
-        saved = load(path)
-        if saved.get("script") != SCRIPT:
-            sys.exit(f"{foreign}; change --run-dir")
-
-        changed = changed_flags(saved["args"], self.flags)
-        if not changed and self.flags.keys() - saved["args"].keys():
-            # The script has gained flags since. For the saved run they had their defaults, except
-            # that the card used to choose bfloat16, so that --bf16 may have either value.
-            before = {"bf16": self.flags.get("bf16")} | saved["args"]
-            kept = {name: x for name, x in before.items() if name in self.flags}
-            changed = changed_flags(flags_of(Args(**kept)), self.flags)
-        if changed:
-            sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
-        return saved
-
-    def check_hashes(self) -> dict[str, Any]:
-        """The hashes of each version of the script that has run here, and of --pretrained."""
-        path = getattr(self.args, "pretrained", None)
-        pretrained = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
-        if not self.saved:
-            return {"script_sha256": [SCRIPT_SHA256], "pretrained_sha256": pretrained}
-
-        first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
-        if first_pretrained not in (None, pretrained):
-            sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
-        scripts = self.saved.get("script_sha256", [None])
-        if scripts[-1] != SCRIPT_SHA256:
-            print(f"warning: {SCRIPT}.py has changed since this run was saved", file=sys.stderr)
-            scripts = [*scripts, SCRIPT_SHA256]
-        return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
-
-    def read_evaluations(self) -> list[dict[str, Any]]:
-        """All that results.json holds now, oldest first."""
-        path = self.folder / "results.json"
-        try:
-            latest = dict(json.loads(path.read_bytes()))
-        except FileNotFoundError:
-            return []
-        except (OSError, TypeError, ValueError) as error:
-            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
-        return [*latest.pop("earlier_evaluations", []), latest]
+    def open_curves(self) -> SummaryWriter:
+        """purge_step hides what was logged after the checkpoint."""
+        self.writer = SummaryWriter(self.folder.absolute(), purge_step=self.step + 1, flush_secs=10)
+        escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
+        rows = [f"|{name}|{str(x).translate(escapes)}|" for name, x in asdict(self.args).items()]
+        self.writer.add_text("hyperparameters", "\n".join(["|flag|value|", "|-|-|", *rows]))
+        return self.writer
 
     def restore(self, agent: Agent) -> None:
         """Goes on from the checkpoint. Call it last: it sets the random generators."""
@@ -1413,136 +1186,126 @@ class Run:
         if self.gpu and self.saved["cuda_rng"] is not None:
             torch.cuda.set_rng_state(self.saved["cuda_rng"])
 
-    def save(self, path: Path, **contents: Any) -> None:
-        header = {
-            "format": FORMAT,
-            "script": SCRIPT,
-            "args": self.flags,
-            "step": self.step,
-            "device": self.device_name,
-            "seconds": time.time() - self.began,
-            "run_id": self.id,
-        }
+    def save(self, path: Path, **parts: Any) -> None:
+        """Saves each part, or its state_dict, on the CPU: the file then opens anywhere."""
+        parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
+        parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
+        floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
+        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
-            torch.save(header | self.hashes | contents, file)
+            torch.save(self.header | parts, file)
 
-    def save_checkpoint(self, agent: Agent, state: dict[str, Any]) -> None:
-        for tensors in agent.state_dict(), state.get("replay", {}):
-            self.check(
-                {name: float(x.sum()) for name, x in tensors.items() if x.is_floating_point()}
-            )
-        with writing(self.folder):
-            self.writer.flush()
-        self.save(
-            self.checkpoint,
-            agent=agent.state_dict(),
-            optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
-            rng=torch.get_rng_state(),
-            cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
-            owes_evaluation=self.owes_evaluation,
-            **state,
-        )
-
-    def steps(self, total: int, agent: Agent, **state: Callable) -> Iterator[int]:
-        """Yields the number of steps taken so far, which is 1 less than self.step, until `total`.
-
-        Between some steps it saves the agent, and whatever the functions in `state` return.
-        """
+    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+        """Yields the steps still to take, and between some saves the agent and the other parts."""
         self.total = total
-        self.training = True
-        self.logged = (self.step, time.time())
-        pace: dict[str, Any] = {"mininterval": 1, "miniters": 1, "smoothing": 0.9}
-        remaining = range(self.step, total)
-        self.bar = tqdm(
-            remaining, "training", total, initial=self.step, disable=self.finished, **pace
-        )
+        self.mid_step = True
+        remaining = [] if self.signal else range(self.step, total)
+        self.bar = progress(remaining, "training", total=total, initial=self.step)
+        since = self.step, time.time()
         for step in self.bar:
             self.step = step + 1
             yield step
+            if self.every(100):
+                self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
+                since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
             if stopping or self.every(self.args.checkpoint_every):
-                self.save_checkpoint(agent, {name: get() for name, get in state.items()})
+                self.writer.flush()
+                parts["rng"] = torch.get_rng_state()
+                parts["cuda_rng"] = self.gpu and torch.cuda.get_rng_state()
+                parts["owes_evaluation"] = self.owes_evaluation
+                self.save(self.checkpoint, agent=agent, optimizers=agent.optimizers, **parts)
             if stopping:
-                self.close_curves()
                 break
-        self.training = False
+        self.mid_step = False
         if self.signal:
-            self.stop(self.signal)
+            sys.exit(128 + self.signal)
+
+    def stop(self, number: int, _frame: Any) -> None:
+        """Handles a signal. One that comes during a step waits for steps() to save."""
+        if not self.signal:  # a second one must not interrupt the saving
+            self.signal = number
+            if not self.mid_step:
+                sys.exit(128 + number)
 
     def every(self, steps: int) -> bool:
         """True once in so many steps, and at the last."""
         return self.step % steps == 0 or self.step == self.total
 
-    def stop(self, number: int, _frame: Any = None) -> None:
-        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again.
-
-        It leaves TensorBoard alone, as the code that it interrupts may hold the writer's lock.
-        """
-        self.signal = number
-        if not self.training:
-            folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
-            command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
-            print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
-            sys.exit(128 + number)
-
-    def close_curves(self) -> None:
-        with writing(self.folder):
-            self.writer.close()
-
-    def check(self, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            if not math.isfinite(value):
-                self.close_curves()
-                sys.exit(
-                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
-                    " that. Start a run with a lower --learning-rate"
-                )
+    def check(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            sys.exit(f"\nerror: {name} is {value} at step {self.step}; try a lower --learning-rate")
 
     def log(self, metrics: dict[str, Any]) -> None:
-        values = {tag: float(value) for tag, value in metrics.items()}
-        self.check(values)
-        with writing(self.folder):
-            for tag, value in values.items():
-                self.writer.add_scalar(tag, value, self.step)
-        if self.training and "charts/episodic_return" in values:
-            self.bar.set_postfix({"return": values["charts/episodic_return"]}, refresh=False)
-
-    def log_evaluation(self, returns: list[float]) -> None:
-        """An evaluation that a signal has cut short is owed, and done when the run goes on."""
-        self.owes_evaluation = bool(self.signal)
-        if not self.owes_evaluation:
-            self.log({"eval/episodic_return": np.mean(returns)})
-
-    def speed(self) -> dict[str, float]:
-        """Steps a second since the last call."""
-        last_step, last_time = self.logged
-        now = time.time()
-        self.logged = (self.step, now)
-        return {"charts/SPS": (self.step - last_step) / (now - last_time)}
+        for tag, value in metrics.items():
+            self.check(tag, float(value))
+            self.folder.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
+            self.writer.add_scalar(tag, float(value), self.step)
+            if tag == "charts/episodic_return":
+                self.bar.set_postfix({"return": value}, refresh=False)
 
     def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
-        results = {
-            "format": FORMAT,
-            "script": SCRIPT,
-            "exp_name": self.args.exp_name,
-            "env_id": self.name,
-            "seed": self.args.seed,
-            "args": self.flags,
-            "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.saved["device"] if self.finished else self.device_name,
-            "seconds": round(time.time() - self.began, 1),
-            **self.hashes,
-            **outcome,
-        }
-        untimed = {"seconds": None}  # an evaluation that only repeats an earlier one replaces it
-        earlier = [old for old in self.evaluations if old | untimed != results | untimed]
-        results["earlier_evaluations"] = earlier
-        with atomic(self.folder / "results.json") as file:
-            file.write(json.dumps(results, indent=1).encode() + b"\n")
+        """Writes results.json, which keeps every different evaluation that it replaces."""
+        versions = {name: version(name) for name in ["torch", "numpy", *libraries]}
+        seconds = {"seconds": round(time.time() - self.began, 1)}
+        results = self.header | {"versions": versions} | seconds | outcome
+        path = self.folder / "results.json"
+        try:
+            latest = dict(json.loads(path.read_bytes())) if path.exists() else dict(results)
+        except (TypeError, ValueError) as error:
+            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
+        earlier = [*latest.pop("earlier_evaluations", []), latest]
+        earlier = [old for old in earlier if old | seconds != results]
+        with atomic(path) as file:
+            file.write(json.dumps(results | {"earlier_evaluations": earlier}, indent=1).encode())
         self.checkpoint.unlink(missing_ok=True)
-        self.close_curves()
-        self.resources.close()
         print(f"{summary}\nRun folder: {self.folder}")
+
+
+def track(args: Args, title: str, run_id: str) -> Any:
+    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
+    place: dict = {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
+    try:
+        from wandb import init
+
+        run = init(**place, name=title, group=args.exp_name, resume="allow", sync_tensorboard=True)
+    except Exception as error:
+        sys.exit(f"error: --track cannot start ({error}); pip install wandb, and log in")
+    run.config.update(flags_of(args), allow_val_change=True)
+    run.define_metric("*", step_metric="global_step")
+    return run
+
+
+@contextmanager
+def open_run(args: Args, name: str, weights: str, device: torch.device) -> Iterator[Run]:
+    """Holds the run folder, its curves and the stop signals for as long as the block lasts."""
+    title = f"{name}__{args.exp_name}__{args.seed}".replace("/", "-")
+    folder = args.run_dir or Path("runs", f"{title}__{time.time_ns() // 1000}")
+    lock = folder.resolve() / ".lock"  # the system unlocks it if we are killed
+    try:
+        with ExitStack() as held:
+            held.enter_context(filelock.FileLock(lock, timeout=0))
+            held.callback(lock.unlink, missing_ok=True)
+            run = Run(args, name, folder / weights, device)
+            for number in STOP_SIGNALS:
+                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    held.callback(signal.signal, number, signal.signal(number, run.stop))
+            if args.track:
+                tracker = track(args, title, run.header["run_id"])
+                held.push(lambda failure, *_: tracker.finish(exit_code=1 if failure else 0))
+            held.callback(setattr, threading, "excepthook", threading.excepthook)
+            threading.excepthook = lambda _: None  # TensorBoard's thread hands its errors on too
+            held.enter_context(run.open_curves())
+            print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
+            place = [] if args.run_dir else ["--run-dir", str(folder)]
+            command = shlex.join([sys.executable, *sys.orig_argv[1:], *place])
+            held.callback(lambda: say(f"\nStopped. To go on:\n{command}\n") if run.signal else None)
+            yield run
+    except filelock.Timeout:
+        sys.exit(f"error: another process is running in {folder}; change --run-dir")
+    except (OSError, torch.OutOfMemoryError) as error:  # such as a full disk, or a read-only one
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

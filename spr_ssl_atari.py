@@ -17,8 +17,8 @@ Cagatan and Akgun, "Uncovering RL Integration in SSL Loss", https://arxiv.org/ab
 
 Shapes: B batch, K jumps, A actions, Z atoms, D embedding width.
 
-The method runs from here to the end of main: settings, equations, networks, Agent and the loop.
-After it come replay, noisy layers, the environment, evaluation, diagnostics and plumbing.
+The method runs from here to the end of main: settings, equations, networks, replay, Agent and the
+loop. After it come the environment, evaluation, diagnostics and what every script has.
 """
 
 import copy
@@ -29,7 +29,6 @@ import hashlib
 import json
 import math
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -37,7 +36,6 @@ import signal
 import sys
 import threading
 import time
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -47,6 +45,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import ale_py
@@ -58,6 +57,7 @@ import torch.nn.functional as F
 import tyro
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -188,8 +188,8 @@ class Args:
     """repeat the last action a quarter of the time, in evaluation too; the paper does not"""
     eval_every: int | None = None
     """steps between evaluations during training, which change no weight (default: none)"""
-    eval_max_frames: int | None = None
-    """emulator frames after which an evaluation game is cut off (default: 108,000)"""
+    eval_max_frames: int = MAX_FRAMES
+    """emulator frames after which an evaluation game is cut off"""
     track: bool = False
     """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
     wandb_project_name: str = "ssl-rl"
@@ -198,28 +198,14 @@ class Args:
     """the user or team for --track (default: that of your login)"""
 
     def __post_init__(self) -> None:
-        # A flag left unset takes the variant's value. From here on, the flag is the only copy.
-        defaults = VARIANTS[self.ssl]
-        if self.batch_size is None:
-            self.batch_size = defaults.batch_size
-        if self.updates_per_step is None:
-            self.updates_per_step = defaults.updates_per_step
-        if self.ssl_weight is None:
-            self.ssl_weight = defaults.ssl_weight
-        if self.covariance_weight is None:
-            self.covariance_weight = defaults.covariance_weight
+        for name in "batch_size", "updates_per_step", "ssl_weight", "covariance_weight":
+            if getattr(self, name) is None:  # a flag left unset takes the variant's value
+                setattr(self, name, getattr(self.variant, name))
         check_args(self)
 
     @property
     def variant(self) -> Variant:
-        """The variant's row, with the flags that override it."""
-        flags: Any = self  # to the type checker, they might still be None
-        return VARIANTS[self.ssl]._replace(
-            batch_size=flags.batch_size,
-            updates_per_step=flags.updates_per_step,
-            ssl_weight=flags.ssl_weight,
-            covariance_weight=flags.covariance_weight,
-        )
+        return VARIANTS[self.ssl]
 
     @property
     def sticky(self) -> float:
@@ -278,20 +264,12 @@ def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
     return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
 
-def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The three terms for two views. As in VICReg's code, v is their mean and c their sum."""
-    invariance = invariance_term(z_a, z_b, mask)
-    variance = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
-    covariance = covariance_term(z_a, mask) + covariance_term(z_b, mask)
-    return invariance, variance, covariance
-
-
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
-    """VICReg, equation 8."""
-    invariance, variance, covariance = vicreg_terms(z_a, z_b, mask)
-    return (
-        VARIANCE_WEIGHT * variance + covariance_weight * covariance + INVARIANCE_WEIGHT * invariance
-    )
+    """VICReg, equation 8. As in its code, v is the mean over the two views and c their sum."""
+    v = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
+    c = covariance_term(z_a, mask) + covariance_term(z_b, mask)
+    s = invariance_term(z_a, z_b, mask)
+    return VARIANCE_WEIGHT * v + covariance_weight * c + INVARIANCE_WEIGHT * s
 
 
 def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
@@ -382,13 +360,61 @@ class Encoder(nn.Module):
         return min_max(self.conv3(x).relu_())
 
 
+class NoisyLinear(nn.Module):
+    """A linear layer with factorised noise (Fortunato et al., 2018), which eval() turns off."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5
+        self.weight_mu = nn.Parameter(torch.empty(outputs, inputs).uniform_(-bound, bound))
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), NOISE_SIGMA * bound))
+        self.bias_mu = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), NOISE_SIGMA * outputs**-0.5))
+        self.noise = nn.Buffer(torch.zeros(inputs + outputs))  # (v, u)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight_mu, self.bias_mu)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return self.mean(x)
+        # The weight is mu + sigma * u v^T; this form never builds it.
+        v, u = self.noise.tensor_split([x.shape[-1]])
+        return self.mean(x) + F.linear(x * v, self.weight_sigma, self.bias_sigma) * u
+
+
+def draw_noise(network: nn.Module) -> None:
+    for layer in network.modules():
+        if isinstance(layer, NoisyLinear):
+            normal = torch.randn_like(layer.noise)
+            layer.noise.copy_(normal.sign() * normal.abs().sqrt())
+
+
+class Stream(nn.Module):
+    """One side of the dueling head."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.fc1 = NoisyLinear(inputs, HIDDEN)
+        self.fc2 = NoisyLinear(HIDDEN, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.fc1(x).relu())
+
+
+def dueling(value: Tensor, advantage: Tensor) -> Tensor:
+    """Log-probabilities of the atoms (Wang et al., 2016): [B, Z], [B, A * Z] -> [B, A, Z]."""
+    advantage = advantage.unflatten(1, (-1, ATOMS))
+    logits = value[:, None] + advantage - advantage.mean(dim=1, keepdim=True)
+    return logits.log_softmax(dim=2)
+
+
 class QNetwork(nn.Module):
-    def __init__(self, actions: int, hidden: int = HIDDEN) -> None:
+    def __init__(self, actions: int) -> None:
         super().__init__()
         self.encoder = Encoder()
-        self.value = Stream(64 * 7 * 7, hidden, ATOMS, NOISE_SIGMA)
-        self.advantage = Stream(64 * 7 * 7, hidden, actions * ATOMS, NOISE_SIGMA)
-        self.embedding_width = 2 * hidden  # D
+        self.value = Stream(64 * 7 * 7, ATOMS)
+        self.advantage = Stream(64 * 7 * 7, actions * ATOMS)
 
     def head(self, h: Tensor) -> Tensor:  # [B, 64, 7, 7] -> log-probabilities [B, A, Z]
         x = h.flatten(1)
@@ -396,7 +422,7 @@ class QNetwork(nn.Module):
         x = x.detach().lerp(x, 0.5**0.5)
         return dueling(self.value(x), self.advantage(x))
 
-    def project(self, h: Tensor) -> Tensor:  # [N, 64, 7, 7] -> [N, D]
+    def project(self, h: Tensor) -> Tensor:  # [N, 64, 7, 7] -> [N, D = 2 * HIDDEN]
         """SPR's projection is the head's first layer, without noise."""
         x = h.flatten(1)
         return torch.cat([self.value.fc1.mean(x), self.advantage.fc1.mean(x)], dim=1)
@@ -420,7 +446,7 @@ class TransitionModel(nn.Module):
         return min_max(self.conv2(x).relu_())
 
 
-# --- Agent ---
+# --- Replay and augmentation ---
 
 
 class Batch(NamedTuple):
@@ -431,185 +457,6 @@ class Batch(NamedTuple):
     discounts: Tensor  # [B], gamma^n, or 0 after a terminal
     mask: Tensor  # [K + 1, B], the terminal mask M
     weights: Tensor  # [B], the importance weights omega
-
-
-class Agent(nn.Module):
-    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
-        super().__init__()
-        self.args = args
-        self.actions = actions  # their number, A
-        self.atoms = nn.Buffer(torch.linspace(-V_MAX, V_MAX, ATOMS), persistent=False)
-        self.online = QNetwork(actions)
-        draw_noise(self.online)
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
-
-        self.transition: nn.Module = nn.Identity()
-        if args.jumps > 0 and self.variant.objective != "none":
-            self.transition = TransitionModel(actions)
-        self.predictor: nn.Module = nn.Identity()
-        if self.variant.objective == "byol":
-            self.predictor = nn.Linear(self.online.embedding_width, self.online.embedding_width)
-        self.to(device)
-
-        trained = [p for p in self.parameters() if p.requires_grad]
-        self.optimizer = adam(trained, args.learning_rate, eps=ADAM_EPS)
-        self.optimizers = [self.optimizer]  # those that a checkpoint saves
-        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
-
-    @property
-    def variant(self) -> Variant:
-        return self.args.variant
-
-    @torch.no_grad()
-    def act(self, obs: Tensor) -> Tensor:
-        """Greedy; in training, under the last update's noise: uint8 [B, STACK, 84, 84] -> [B]."""
-        return greedy(self.online(obs / 255), self.atoms)
-
-    def rl_loss(self, h: Tensor, replay: "ReplayBuffer", batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each sample's cross-entropy and KL divergence to the n-step, double-Q target."""
-        with torch.no_grad():  # the online network picks the action at o_n; the target values it
-            best = greedy(self.online(augment(replay, batch.stacks[-1])), self.atoms)
-            next_p = of_action(self.target(augment(replay, batch.stacks[-1])), best).exp()
-            target = c51_target(next_p, batch.returns, batch.discounts, self.atoms)
-        log_p = of_action(self.online.head(h), batch.actions[0])
-        cross_entropy = -(target * log_p).sum(dim=1)
-
-        clipped = target.clamp(1e-6, 1)  # both clamps are those of SPR's code
-        kl = (clipped * (clipped.log() - log_p.detach())).sum(dim=1).clamp(1e-6, 1e6)
-        return cross_entropy, kl
-
-    def ssl_loss(self, h: Tensor, replay: "ReplayBuffer", batch: Batch) -> Tensor:
-        """Figure 1: rolls the latent h forward and compares it with what really followed."""
-        args = self.args
-        variant = self.variant
-
-        # 1. Predict the latents of steps 1 .. K from step 0 and the actions.
-        latents = [h]
-        for k in range(args.jumps):
-            latents.append(self.transition(latents[k], batch.actions[k]))
-
-        # 2. Choose the steps that count. SPR gives k = 0 no weight (lambda = 0 in equation 9).
-        first = 1 if variant.objective == "byol" and args.jumps > 0 else 0
-        steps = slice(first, args.jumps + 1)
-        mask = batch.mask[steps]  # [k, B]
-        if not variant.masked:
-            mask = torch.ones_like(mask)
-
-        # 3. Embed the predictions, and the observations that followed.
-        predicted = self.predictor(self.online.project(torch.cat(latents[steps])))
-        predicted = predicted.unflatten(0, mask.shape)  # [k, B, D]
-        branch = self.target if args.stop_gradient else self.online  # Table 1
-        observed = branch.project(branch.encoder(augment(replay, batch.stacks[steps])))
-        observed = observed.unflatten(0, mask.shape)  # [k, B, D]
-
-        # 4. Compare them. A new objective gets its branch here.
-        if variant.objective == "byol":
-            weights = batch.weights if variant.weighted else torch.ones_like(batch.weights)
-            return spr_loss(byol_loss(predicted, observed), mask, weights)
-        if variant.objective == "barlow":
-            return sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
-        if variant.objective == "vicreg":
-            return sum_over_jumps(vicreg_loss(predicted, observed, mask, variant.covariance_weight))
-        raise ValueError(f"Agent.ssl_loss has no branch for the objective {variant.objective!r}")
-
-    def loss(self, replay: "ReplayBuffer", batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """The losses by name, and each sample's KL divergence. Both terms share one latent h."""
-        h = self.online.encoder(augment(replay, batch.stacks[0]))
-        cross_entropy, kl = self.rl_loss(h, replay, batch)
-        rl = (batch.weights * cross_entropy).mean()
-        if self.variant.objective == "none":
-            return {"rl": rl, "total": rl}, kl
-        ssl = self.ssl_loss(h, replay, batch)
-        return {"rl": rl, "ssl": ssl, "total": rl + self.variant.ssl_weight * ssl}, kl
-
-    def update(self, replay: "ReplayBuffer", beta: Tensor) -> dict[str, Tensor]:
-        # 1. Sample by priority, and compute the losses under fresh noise.
-        batch = replay.batch(replay.draw(self.variant.batch_size), beta)
-        draw_noise(self.online)
-        losses, kl = self.loss_fn(replay, batch)
-
-        # 2. Descend. SPR's code clips the Q network and the transition model, each on its own.
-        self.optimizer.zero_grad()
-        losses["total"].backward()
-        losses["grad_norm"] = nn.utils.clip_grad_norm_(self.online.parameters(), MAX_GRAD_NORM)
-        if isinstance(self.transition, TransitionModel):
-            nn.utils.clip_grad_norm_(self.transition.parameters(), MAX_GRAD_NORM)
-        self.optimizer.step()
-
-        # 3. The KL divergences are the new priorities.
-        replay.prioritise(batch.rows, kl**PRIORITY_EXPONENT)
-
-        # 4. Move the target network. It takes over this update's noise too.
-        move_toward(self.target, self.online, self.args.tau)
-        for old, new in zip(self.target.buffers(), self.online.buffers(), strict=True):
-            old.copy_(new)
-        return {f"losses/{name}": value.detach() for name, value in losses.items()}
-
-    def diagnostics(self, replay: "ReplayBuffer") -> dict[str, Tensor]:
-        return ranks_and_dormant_units(self.online, replay, self.args.dormant_threshold)
-
-
-# --- Training ---
-
-
-def main(args: Args | None = None) -> None:
-    args = args or parse_flags()
-    device = set_up(args)
-    game = Game(make_env(args.env_id, args.sticky), args.seed)
-    replay = ReplayBuffer(args, device)
-    agent = Agent(args, gym.spaces.flatdim(game.env.action_space), device)
-
-    # On a GPU, each of these is captured once as a CUDA graph, and then replayed.
-    act = Graphed(agent.act, device, args.cudagraphs)
-    add = Graphed(replay.add, device, args.cudagraphs)
-    update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
-
-    with Run(args, args.env_id, device, "model.pt") as run:
-        resume(run, agent, game, replay, add)
-
-        start = args.learning_starts
-        total = args.total_timesteps
-        random_actions = np.random.default_rng(args.seed).integers(agent.actions, size=start + 1)
-        losses: dict[str, Tensor] = {}
-        for step in run.steps(total, agent, game=game.state_dict, replay=replay.state_dict):
-            # 1. Choose an action. The noisy layers do the exploring.
-            if step <= start:  # step `start` acts before the first update
-                action = int(random_actions[step])
-            else:
-                action = int(act(game.obs[None]))
-
-            # 2. Learn. This comes before the emulator's step, which can then run beside the GPU.
-            if step >= start:
-                beta = BETA_START + (1 - BETA_START) * (step - start) / (total - start)
-                for _ in range(args.variant.updates_per_step):
-                    losses = update(beta)
-
-            # 3. Take the action, and store what happened.
-            row, episode = game.step(action)
-            add(*row)
-
-            # 4. Measure.
-            run.log(episode)
-            if run.every(100):
-                run.log(run.speed())
-            if run.every(100) and losses:
-                run.log(losses | replay_metrics(agent, replay))
-            if run.every(10_000):  # as in Figures 4 to 6
-                run.log(agent.diagnostics(replay))
-            if args.eval_every and run.every(args.eval_every) and run.step < total:
-                evaluate_midway(agent, run)
-
-        if not run.finished:
-            run.save(
-                run.weights,
-                weights=agent.online.state_dict(),
-                transition=agent.transition.state_dict(),
-                predictor=agent.predictor.state_dict(),
-            )
-        evaluate_and_finish(agent, run)
-
-
-# --- Replay and augmentation ---
 
 
 class ReplayBuffer(nn.Module):
@@ -726,65 +573,11 @@ def augment(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
     """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84], over 255."""
     stacks = stacks.reshape(-1, STACK)
     shifts = torch.randint(2 * PAD + 1, (len(stacks), 2), device=stacks.device)
-    return random_intensity(replay.observe(stacks, shifts))
+    noise = torch.randn(len(stacks), 1, 1, 1, device=stacks.device).clamp(-2, 2)  # as in SPR's code
+    return replay.observe(stacks, shifts).mul_((1 + INTENSITY * noise) / 255)
 
 
-def random_intensity(pixels: Tensor) -> Tensor:
-    """Scales each sample of [N, C, H, H] from 0 .. 255 to about 0 .. 1, in place."""
-    noise = torch.randn(len(pixels), 1, 1, 1, device=pixels.device).clamp(-2, 2)  # as in SPR's code
-    return pixels.mul_((1 + INTENSITY * noise) / 255)
-
-
-# --- Rainbow's layers, and the optimiser ---
-
-
-class NoisyLinear(nn.Module):
-    """A linear layer with factorised noise (Fortunato et al., 2018), which eval() turns off."""
-
-    def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
-        super().__init__()
-        bound = inputs**-0.5
-        self.weight_mu = nn.Parameter(torch.empty(outputs, inputs).uniform_(-bound, bound))
-        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma * bound))
-        self.bias_mu = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
-        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma * outputs**-0.5))
-        self.noise = nn.Buffer(torch.zeros(inputs + outputs))  # (v, u)
-
-    def mean(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight_mu, self.bias_mu)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return self.mean(x)
-        # The weight is mu + sigma * u v^T; this form never builds it.
-        v, u = self.noise.tensor_split([x.shape[-1]])
-        return self.mean(x) + F.linear(x * v, self.weight_sigma, self.bias_sigma) * u
-
-
-def draw_noise(network: nn.Module) -> None:
-    for layer in network.modules():
-        if isinstance(layer, NoisyLinear):
-            normal = torch.randn_like(layer.noise)
-            layer.noise.copy_(normal.sign() * normal.abs().sqrt())
-
-
-class Stream(nn.Module):
-    """One side of the dueling head."""
-
-    def __init__(self, inputs: int, hidden: int, outputs: int, sigma: float) -> None:
-        super().__init__()
-        self.fc1 = NoisyLinear(inputs, hidden, sigma)
-        self.fc2 = NoisyLinear(hidden, outputs, sigma)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.fc1(x).relu())
-
-
-def dueling(value: Tensor, advantage: Tensor) -> Tensor:
-    """Log-probabilities of the atoms (Wang et al., 2016): [B, Z], [B, A * Z] -> [B, A, Z]."""
-    advantage = advantage.unflatten(1, (-1, ATOMS))
-    logits = value[:, None] + advantage - advantage.mean(dim=1, keepdim=True)
-    return logits.log_softmax(dim=2)
+# --- Agent ---
 
 
 def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
@@ -797,6 +590,169 @@ def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
     """The target update: target += tau * (online - target), where tau is a number or a tensor."""
     for old, new in zip(target.parameters(), online.parameters(), strict=True):
         old.lerp_(new, tau)
+
+
+class Agent(nn.Module):
+    def __init__(self, args: Args, actions: int, device: torch.device) -> None:
+        super().__init__()
+        self.args: Any = args  # to the type checker, some flags might still be None
+        self.actions = actions  # their number, A
+        self.atoms = nn.Buffer(torch.linspace(-V_MAX, V_MAX, ATOMS), persistent=False)
+        self.online = QNetwork(actions)
+        draw_noise(self.online)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+
+        self.transition: nn.Module = nn.Identity()
+        if args.jumps > 0 and args.variant.objective != "none":
+            self.transition = TransitionModel(actions)
+        self.predictor: nn.Module = nn.Identity()
+        if args.variant.objective == "byol":
+            self.predictor = nn.Linear(2 * HIDDEN, 2 * HIDDEN)
+        self.to(device)
+
+        trained = [p for p in self.parameters() if p.requires_grad]
+        self.optimizer = adam(trained, args.learning_rate, eps=ADAM_EPS)
+        self.optimizers = [self.optimizer]  # those that a checkpoint saves
+        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
+
+    @torch.no_grad()
+    def act(self, obs: Tensor) -> Tensor:
+        """Greedy; in training, under the last update's noise: uint8 [B, STACK, 84, 84] -> [B]."""
+        return greedy(self.online(obs / 255), self.atoms)
+
+    def rl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each sample's cross-entropy and KL divergence to the n-step, double-Q target."""
+        with torch.no_grad():  # the online network picks the action at o_n; the target values it
+            best = greedy(self.online(augment(replay, batch.stacks[-1])), self.atoms)
+            next_p = of_action(self.target(augment(replay, batch.stacks[-1])), best).exp()
+            target = c51_target(next_p, batch.returns, batch.discounts, self.atoms)
+        log_p = of_action(self.online.head(h), batch.actions[0])
+        cross_entropy = -(target * log_p).sum(dim=1)
+
+        clipped = target.clamp(1e-6, 1)  # both clamps are those of SPR's code
+        kl = (clipped * (clipped.log() - log_p.detach())).sum(dim=1).clamp(1e-6, 1e6)
+        return cross_entropy, kl
+
+    def ssl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch) -> Tensor:
+        """Figure 1: rolls the latent h forward and compares it with what really followed."""
+        args = self.args
+        variant = args.variant
+
+        # 1. Predict the latents of steps 1 .. K from step 0 and the actions.
+        latents = [h]
+        for k in range(args.jumps):
+            latents.append(self.transition(latents[k], batch.actions[k]))
+
+        # 2. Choose the steps that count. SPR gives k = 0 no weight (lambda = 0 in equation 9).
+        first = 1 if variant.objective == "byol" and args.jumps > 0 else 0
+        steps = slice(first, args.jumps + 1)
+        mask = batch.mask[steps]  # [k, B]
+        if not variant.masked:
+            mask = torch.ones_like(mask)
+
+        # 3. Embed the predictions, and the observations that followed.
+        predicted = self.predictor(self.online.project(torch.cat(latents[steps])))
+        predicted = predicted.unflatten(0, mask.shape)  # [k, B, D]
+        branch = self.target if args.stop_gradient else self.online  # Table 1
+        observed = branch.project(branch.encoder(augment(replay, batch.stacks[steps])))
+        observed = observed.unflatten(0, mask.shape)  # [k, B, D]
+
+        # 4. Compare them. A new objective gets its branch here.
+        if variant.objective == "byol":
+            weights = batch.weights if variant.weighted else torch.ones_like(batch.weights)
+            return spr_loss(byol_loss(predicted, observed), mask, weights)
+        if variant.objective == "barlow":
+            return sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
+        if variant.objective == "vicreg":
+            return sum_over_jumps(vicreg_loss(predicted, observed, mask, args.covariance_weight))
+        raise ValueError(f"Agent.ssl_loss has no branch for the objective {variant.objective!r}")
+
+    def loss(self, replay: ReplayBuffer, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """The losses by name, and each sample's KL divergence. Both terms share one latent h."""
+        h = self.online.encoder(augment(replay, batch.stacks[0]))
+        cross_entropy, kl = self.rl_loss(h, replay, batch)
+        rl = (batch.weights * cross_entropy).mean()
+        if self.args.variant.objective == "none":
+            return {"rl": rl, "total": rl}, kl
+        ssl = self.ssl_loss(h, replay, batch)
+        return {"rl": rl, "ssl": ssl, "total": rl + self.args.ssl_weight * ssl}, kl
+
+    def update(self, replay: ReplayBuffer, beta: Tensor) -> dict[str, Tensor]:
+        # 1. Sample by priority, and compute the losses under fresh noise.
+        batch = replay.batch(replay.draw(self.args.batch_size), beta)
+        draw_noise(self.online)
+        losses, kl = self.loss_fn(replay, batch)
+
+        # 2. Descend. SPR's code clips the Q network and the transition model, each on its own.
+        self.optimizer.zero_grad()
+        losses["total"].backward()
+        losses["grad_norm"] = nn.utils.clip_grad_norm_(self.online.parameters(), MAX_GRAD_NORM)
+        if isinstance(self.transition, TransitionModel):
+            nn.utils.clip_grad_norm_(self.transition.parameters(), MAX_GRAD_NORM)
+        self.optimizer.step()
+
+        # 3. The KL divergences are the new priorities.
+        replay.prioritise(batch.rows, kl**PRIORITY_EXPONENT)
+
+        # 4. Move the target network. It takes over this update's noise too.
+        move_toward(self.target, self.online, self.args.tau)
+        for old, new in zip(self.target.buffers(), self.online.buffers(), strict=True):
+            old.copy_(new)
+        return {f"losses/{name}": value.detach() for name, value in losses.items()}
+
+
+# --- Training ---
+
+
+def main(args: Args | None = None) -> None:
+    args = args or tyro.cli(Args)
+    device = set_up(args)
+    game = Game(make_env(args.env_id, args.sticky), args.seed)
+    replay = ReplayBuffer(args, device)
+    agent = Agent(args, gym.spaces.flatdim(game.env.action_space), device)
+
+    # On a GPU, each of these is captured once as a CUDA graph, and then replayed.
+    act = Graphed(agent.act, device, args.cudagraphs)
+    add = Graphed(replay.add, device, args.cudagraphs)
+    update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
+
+    with open_run(args, args.env_id, "model.pt", device) as run:
+        resume(run, agent, game, replay, add)
+
+        start = args.learning_starts
+        total = args.total_timesteps
+        random_actions = np.random.default_rng(args.seed).integers(agent.actions, size=start + 1)
+        losses: dict[str, Tensor] = {}
+        for step in run.steps(total, agent, game=game, replay=replay):
+            # 1. Choose an action. The noisy layers do the exploring.
+            if step <= start:  # step `start` acts before the first update
+                action = int(random_actions[step])
+            else:
+                action = int(act(game.obs[None]))
+
+            # 2. Learn. This comes before the emulator's step, which can then run beside the GPU.
+            if step >= start:
+                beta = BETA_START + (1 - BETA_START) * (step - start) / (total - start)
+                for _ in range(agent.args.updates_per_step):
+                    losses = update(beta)
+
+            # 3. Take the action, and store what happened.
+            row, episode = game.step(action)
+            add(*row)
+
+            # 4. Measure.
+            run.log(episode)
+            if run.every(100) and losses:
+                run.log(losses | replay_metrics(agent, replay))
+            if run.every(10_000):  # as in Figures 4 to 6
+                run.log(diagnose(agent.online, replay, args.dormant_threshold))
+            if args.eval_every and run.every(args.eval_every) and run.step < total:
+                evaluate_midway(agent, run)
+
+        if not run.finished:
+            heads = {"transition": agent.transition, "predictor": agent.predictor}
+            run.save(run.weights, weights=agent.online, **heads)
+        evaluate_and_finish(agent, run)
 
 
 # --- Environment ---
@@ -816,31 +772,18 @@ def game_name(text: str) -> str:
 def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
     """A whole game in grey 84x84 frames, with the minimal action set and unclipped rewards."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    env = gym.make(
-        f"ALE/{game_name(env_id)}-v5",
-        frameskip=1,
-        repeat_action_probability=sticky,
-        max_num_frames_per_episode=MAX_FRAMES,
-        obs_type="grayscale",
-        render_mode="rgb_array",
-    )
+    rules: dict = {"repeat_action_probability": sticky, "max_num_frames_per_episode": MAX_FRAMES}
+    screen: dict = {"frameskip": 1, "obs_type": "grayscale", "render_mode": "rgb_array"}
+    env = gym.make(f"ALE/{game_name(env_id)}-v5", **rules, **screen)
     has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
-    noop_max = NOOP_MAX if has_noop else 0
-    return gym.wrappers.AtariPreprocessing(env, noop_max=noop_max, frame_skip=FRAME_SKIP)
+    return gym.wrappers.AtariPreprocessing(env, NOOP_MAX if has_noop else 0, FRAME_SKIP)
 
 
 def make_eval_envs(env_id: str, count: int, **options: Any) -> gym.vector.VectorEnv:
     """Copies of make_env's game, with stacked frames. ALE's own preprocessing has 30 no-ops too."""
-    settings: dict[str, Any] = {
-        "num_threads": min(count, torch.get_num_threads()),
-        "stack_num": STACK,
-        "frameskip": FRAME_SKIP,
-        "max_num_frames_per_episode": MAX_FRAMES,
-        "reward_clipping": False,
-        "use_fire_reset": False,
-    }
     rom = gym.spec(f"ALE/{game_name(env_id)}-v5").kwargs["game"]
-    return ale_py.AtariVectorEnv(rom, count, **(settings | options))
+    options |= {"stack_num": STACK, "frameskip": FRAME_SKIP, "num_threads": 1}
+    return ale_py.AtariVectorEnv(rom, count, reward_clipping=False, use_fire_reset=False, **options)
 
 
 class Game:
@@ -849,9 +792,8 @@ class Game:
     The seed and the actions determine every frame, so a checkpoint stores those and no frames.
     """
 
-    def __init__(self, env: gym.Env, seed: int, restart_on_life_loss: bool = False) -> None:
+    def __init__(self, env: gym.Env, seed: int) -> None:
         self.env = env
-        self.restart_on_life_loss = restart_on_life_loss
         self.actions: list[int] = []  # all that have been taken
         self.checksum = 0  # of all frames so far
         self.restart(seed)
@@ -869,8 +811,6 @@ class Game:
         seen = self.obs[-1]
         frame, reward, terminated, truncated, info = self.env.step(action)
         done = terminated or truncated or info["lives"] < self.lives
-        row = (seen, action, float(np.sign(float(reward))), done)
-
         self.actions.append(action)
         self.checksum = zlib.crc32(seen.tobytes(), self.checksum)
         self.lives = info["lives"]
@@ -881,18 +821,17 @@ class Game:
             self.obs[:-1] = 0
 
         episode = {}
-        if terminated or truncated or (done and self.restart_on_life_loss):
+        if terminated or truncated:
             episode = {"charts/episodic_return": self.score, "charts/episodic_length": self.length}
             self.restart()
-        return row, episode
+        return (seen, action, float(np.sign(float(reward))), done), episode
 
     def state_dict(self) -> dict[str, Any]:
         return {"actions": torch.tensor(self.actions, dtype=torch.uint8), "checksum": self.checksum}
 
     def play_back(self, state: dict[str, Any]) -> Iterator[tuple[tuple, dict[str, float]]]:
         """Repeats the steps of a state_dict."""
-        for action in tqdm(state["actions"].tolist(), "playing back", leave=False):
-            yield self.step(action)
+        yield from map(self.step, progress(state["actions"].tolist(), "playing back", leave=False))
         if self.checksum != state["checksum"]:
             sys.exit("error: the saved actions give other frames; use the ale-py that made them")
 
@@ -914,47 +853,29 @@ def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Call
 
 
 def play(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
-    """Epsilon-greedy actions for a batch of observations."""
-    actions = agent.act(torch.as_tensor(obs, device=agent.atoms.device)).cpu().numpy()
+    """Epsilon-greedy actions for a batch of observations, with the noise off."""
+    actions = agent.eval().act(torch.as_tensor(obs, device=agent.atoms.device)).cpu().numpy()
     random = rng.integers(agent.actions, size=len(obs))
     return np.where(rng.random(len(obs)) < epsilon, random, actions)
 
 
 def start_game(args: Args, seed: int) -> tuple[gym.vector.VectorEnv, np.ndarray]:
-    """One evaluation game in an emulator of its own, and its first observation."""
-    options: dict[str, Any] = {}  # none by default, so that a stand-in game need take none
-    if args.sticky_actions:
-        options["repeat_action_probability"] = STICKY
-    if args.eval_max_frames != MAX_FRAMES:
-        options["max_num_frames_per_episode"] = args.eval_max_frames
-    env = make_eval_envs(args.env_id, 1, **options)
+    cap = {"max_num_frames_per_episode": args.eval_max_frames}
+    env = make_eval_envs(args.env_id, 1, repeat_action_probability=args.sticky, **cap)
     return env, env.reset(seed=seed)[0][0]
 
 
-def evaluate(
-    agent: Agent, args: Args, epsilon: float = EVAL_EPSILON, run: "Run | None" = None
-) -> dict[str, Any]:
-    """Plays whole games side by side, with the noise off. A signal to `run` cuts it short."""
-    agent.eval()
+def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[str, Any]:
+    """Plays whole games side by side. Each has its own emulator, which stops when it is over."""
     rng = np.random.default_rng(args.seed)
-    seeds = int(rng.integers(2**30)) + np.arange(args.eval_episodes)
-    returns = [0.0] * args.eval_episodes
-    envs = []
-    playing = {}  # the observation of each game that is not over
+    seeds = (rng.integers(2**30) + np.arange(args.eval_episodes)).tolist()
+    returns = [0.0] * len(seeds)
     capped = 0
-    frames = 0
-    bar = tqdm(
-        desc="evaluating", total=len(seeds), unit="game", leave=False, miniters=0, mininterval=1
-    )
+    bar = progress(None, "evaluating", total=len(seeds), unit="game", leave=False)
     with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for i, (env, obs) in enumerate(pool.map(partial(start_game, args), seeds.tolist())):
-            envs.append(env)
-            playing[i] = obs
-            if run and run.signal:  # starting a hundred emulators takes a while too
-                pool.shutdown(cancel_futures=True)
-                break
-        while playing and not (run and run.signal):
-            games = list(playing)
+        envs, first_obs = zip(*pool.map(partial(start_game, args), seeds), strict=True)
+        playing = dict(enumerate(first_obs))  # the observation of each game that is not over
+        while games := list(playing):
             actions = play(agent, np.stack(list(playing.values())), epsilon, rng)
             steps = pool.map(lambda i, action: envs[i].step(action), games, actions[:, None])
             for i, (obs, reward, terminated, truncated, _) in zip(games, steps, strict=True):
@@ -963,67 +884,48 @@ def evaluate(
                 if terminated[0] or truncated[0]:
                     capped += not terminated[0]
                     del playing[i]
-            frames += FRAME_SKIP
-            bar.set_postfix_str(
-                f"frame {frames:,} of at most {args.eval_max_frames:,}", refresh=False
-            )
             bar.update(len(games) - len(playing))
-    for env in envs:
-        env.close()
     return {"returns": returns, "capped_episodes": capped}
 
 
-@contextmanager
-def eval_mode(agent: Agent) -> Iterator[None]:
-    """agent.eval() for a while. Afterwards each layer has the mode that it had."""
-    modes = {layer: layer.training for layer in agent.modules()}
-    agent.eval()
-    yield
-    for layer, training in modes.items():
-        layer.training = training
-
-
 def evaluate_midway(agent: Agent, run: "Run") -> None:
-    with eval_mode(agent):
-        run.log_evaluation(evaluate(agent, run.args, run=run)["returns"])
+    """A signal cuts it short. It is then owed, and made up when the run goes on."""
+    run.owes_evaluation = True
+    with suppress(SystemExit):  # Run.steps exits again, once it has saved
+        run.mid_step = False
+        if not run.signal:
+            run.log({"eval/episodic_return": np.mean(evaluate(agent, run.args)["returns"])})
+            run.owes_evaluation = False
+        run.mid_step = True
+    agent.train()
 
 
 def evaluate_and_finish(agent: Agent, run: "Run") -> None:
     args = run.args
     outcome = evaluate(agent, args)
-    run.log_evaluation(outcome["returns"])
+    score = np.mean(outcome["returns"])
+    run.log({"eval/episodic_return": score})
     if args.capture_video:
         record_video(agent, args, run.folder / "video.gif")
-    protocol = {
-        "sticky_actions": args.sticky,
-        "frame_skip": FRAME_SKIP,
-        "action_set": "minimal",
-        "max_frames": args.eval_max_frames,
-    }
-    summary = f"Mean return over {args.eval_episodes} games: {np.mean(outcome['returns']):.1f}"
-    run.finish(summary, ["gymnasium", "ale-py"], protocol=protocol, **outcome)
+    protocol = {"sticky_actions": args.sticky, "max_frames": args.eval_max_frames}
+    outcome["protocol"] = protocol | {"frame_skip": FRAME_SKIP, "action_set": "minimal"}
+    summary = f"Mean return over {args.eval_episodes} games: {score:.1f}"
+    run.finish(summary, ["gymnasium", "ale-py"], **outcome)
 
 
 def record_video(agent: Agent, args: Args, path: Path) -> None:
-    """One more evaluation game, in colour; its first five minutes at most."""
-    env = make_env(args.env_id, args.sticky)
-    env = gym.wrappers.FrameStackObservation(env, STACK, padding_type="zero")
+    """One more game, in colour; its first five minutes at most."""
+    game = Game(make_env(args.env_id, args.sticky), args.seed)
     rng = np.random.default_rng(args.seed)
-    obs: Any = env.reset(seed=args.seed)[0]
-    frames: list[Any] = []
-    over = False
-    steps_per_second = 60 // FRAME_SKIP
-    while not over and len(frames) < 5 * 60 * steps_per_second:
-        frames.append(env.render())
-        action = play(agent, obs[None], EVAL_EPSILON, rng)[0]
-        obs, _, over, _, _ = env.step(action)
-    save_gif(path, frames, milliseconds=round(1000 // steps_per_second, -1))  # GIF counts in tens
+    frames: list[Image.Image] = []
+    episode: dict[str, float] = {}
+    while not episode and len(frames) < 5 * 60 * 60 // FRAME_SKIP:
+        frames.append(Image.fromarray(np.asarray(game.env.render())))
+        _, episode = game.step(int(play(agent, game.obs[None], EVAL_EPSILON, rng)[0]))
+    frames[0].save(path, save_all=True, append_images=frames[1:], duration=70, loop=0)
 
 
-def save_gif(path: Path, frames: list[Any], milliseconds: int) -> None:
-    first, *rest = map(Image.fromarray, frames)
-    with atomic(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+# --- Diagnostics (appendix G) ---
 
 
 def spread_rows(replay: ReplayBuffer, most: int) -> Tensor:
@@ -1035,15 +937,10 @@ def spread_rows(replay: ReplayBuffer, most: int) -> Tensor:
 @torch.no_grad()
 def replay_metrics(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
     """The greedy action's mean Q-value on some replayed states, and the largest priority."""
-    with eval_mode(agent):
-        log_p = agent.online(replay.plain_obs(spread_rows(replay, most=32)))
-    return {
-        "losses/q_values": q_values(log_p, agent.atoms).amax(dim=1).mean(),
-        "charts/max_priority": replay.priorities.max(),
-    }
-
-
-# --- Diagnostics (appendix G) ---
+    log_p = agent.eval().online(replay.plain_obs(spread_rows(replay, most=32)))
+    agent.train()
+    q = q_values(log_p, agent.atoms).amax(dim=1).mean()
+    return {"losses/q_values": q, "charts/max_priority": replay.priorities.max()}
 
 
 def srank(features: Tensor) -> Tensor:
@@ -1059,12 +956,9 @@ def dormant_share(activations: Tensor, threshold: float) -> Tensor:
 
 
 @torch.no_grad()
-def ranks_and_dormant_units(
-    network: QNetwork, replay: ReplayBuffer, threshold: float
-) -> dict[str, Tensor]:
+def diagnose(network: QNetwork, replay: ReplayBuffer, threshold: float) -> dict[str, Tensor]:
     """Of the encoder's output and the head's two hidden layers, with no noise or augmentation."""
-    chunks = spread_rows(replay, most=2048).split(256)  # our number, which bounds the rank
-    h = torch.cat([network.encoder(replay.plain_obs(rows)) for rows in chunks])
+    h = network.encoder(replay.plain_obs(spread_rows(replay, most=2048)))  # our number of states
     value, advantage = network.project(h).relu().chunk(2, dim=1)
     metrics = {}
     for name, x in {"encoder": h.flatten(1), "value": value, "advantage": advantage}.items():
@@ -1075,126 +969,79 @@ def ranks_and_dormant_units(
 
 # --- Checking the flags ---
 
+# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
+FREE_FLAGS += r"|eval_\w+|capture_video|dormant_threshold"
+
 
 def check_args(args: Args) -> None:
     """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
     args.env_id = f"{game_name(args.env_id)}NoFrameskip-v4"
     args.run_dir = as_path(args.run_dir)
-    if args.eval_max_frames is None:
-        args.eval_max_frames = MAX_FRAMES
-    if not args.exp_name:
-        args.exp_name = f"spr-{args.ssl}"
-        if args.jumps == 0:
-            args.exp_name += "-zerojump"
-        if not args.stop_gradient:
-            args.exp_name += "-nostopgrad"
-        if args.sticky_actions:
-            args.exp_name += "-sticky"
-
-    require_positive(args, "total_timesteps", "learning_starts", "buffer_size", "batch_size")
-    require_positive(args, "updates_per_step", "learning_rate", "n_step", "checkpoint_every")
-    require_positive(args, "eval_episodes", "eval_every", "eval_max_frames")
-    require_positive(args, "seed", "jumps", "dormant_threshold", or_zero=True)
-    require_positive(args, "ssl_weight", "barlow_lambda", "covariance_weight", or_zero=True)
-    require_positive(args, "gamma", or_zero=True, most=1)
-    require_positive(args, "tau", most=1)
-    least = max(args.n_step, args.jumps) + STACK
-    if min(args.learning_starts, args.buffer_size) < least:
-        raise ValueError(f"--learning-starts and --buffer-size must be at least {least}")
+    marks = {"zerojump": args.jumps == 0, "nostopgrad": not args.stop_gradient}
+    marks["sticky"] = args.sticky_actions
+    args.exp_name = args.exp_name or "-".join(["spr", args.ssl, *filter(marks.get, marks)])
+    require(args, "seed", "jumps", "dormant_threshold", least=0)
+    require(args, "ssl_weight", "barlow_lambda", "covariance_weight", least=0)
+    require(args, "gamma", least=0, most=1)
+    require(args, "learning_rate", "tau", least=1e-12, most=1)
+    require(args, "updates_per_step", "n_step", "checkpoint_every", least=1)
+    require(args, "eval_episodes", "eval_every", "eval_max_frames", least=1)
+    require(args, "batch_size", least=2)  # for batch statistics
+    require(args, "learning_starts", "buffer_size", least=max(args.n_step, args.jumps) + STACK)
     if args.total_timesteps <= args.learning_starts:
         raise ValueError("--total-timesteps must exceed --learning-starts, to learn anything")
-    if args.batch_size == 1:
-        raise ValueError("--batch-size must be at least 2, for batch statistics")
 
 
-def parse_flags() -> Args:
-    """Reads the command line. A command, unlike a caller of main, wants no tracebacks."""
+# --- The same in every script: the device, CUDA graphs and the run folder ---
 
-    def thread_failed(failure: threading.ExceptHookArgs) -> None:
-        if not isinstance(failure.exc_value, OSError):  # TensorBoard passes those on to Run
-            threading.__excepthook__(failure)
-
-    threading.excepthook = thread_failed
-    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))
-    return tyro.cli(Args)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+SCRIPT = Path(__file__).stem
+SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
+FORMAT = 1  # of every file written
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
+CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pytorch.org/whl/cu126'
 
 
 def as_path(value: Any) -> Any:
-    """Saved flags hold their paths as text. None stays None."""
-    return None if value is None else Path(os.path.expanduser(value))
+    return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
 
 
-def require_positive(args: Args, *names: str, or_zero: bool = False, most: int = 2**31 - 1) -> None:
-    """Refuses a flag outside (0, most], or [0, most]. One that is None passes."""
+def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
     for name in names:
-        value = getattr(args, name)
-        if value is None or 0 < value <= most or (or_zero and value == 0):
-            continue
-        bracket = "[" if or_zero else "("
-        raise ValueError(f"{flag(name)} must be in {bracket}0, {most}]")
-
-
-# --- Plumbing, the same in every script: the device and CUDA graphs ---
-
-
-def gpu_problem() -> str:
-    """Why the GPU cannot be used, and the cure. Empty if it can, or if there is none."""
-    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
-        return "This PyTorch was built without CUDA. Install one of its CUDA builds."
-    try:
-        if torch.cuda.device_count() > 0:  # it counts even a card whose driver is too old
-            torch.ones(1, device="cuda").item()
-    except RuntimeError as error:
-        return (
-            f"{str(error).splitlines()[0]}\nAn old driver, or 'no kernel image', needs a PyTorch"
-            " built for it. The CUDA 12.6 build serves drivers from 525 on, and a V100 or P100."
-        )
-    return ""
+        if getattr(args, name) is not None and not least <= getattr(args, name) <= most:
+            raise ValueError(f"--{name.replace('_', '-')} must be at least {least}, at most {most}")
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks and tunes the device."""
+    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
     torch.manual_seed(args.seed)
-    if args.cuda and (problem := gpu_problem()):
-        if torch.cuda.is_available():
-            sys.exit(f"error: the GPU cannot be used; mend it, or pass --no-cuda.\n{problem}")
-        rule = "!" * 80
-        warning = "WARNING: the GPU cannot be used, so this runs on the CPU, many times slower."
-        print(rule, warning, problem, rule, sep="\n", file=sys.stderr)
-
-    if args.cuda and torch.cuda.is_available():
-        torch.backends.cudnn.deterministic = args.torch_deterministic
-        torch.backends.cudnn.benchmark = not args.torch_deterministic
-        torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
-        torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
-        return torch.device("cuda")
-
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
-        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    return torch.device("cpu")
-
-
-def memory_of(device: torch.device) -> float:
-    """The bytes that data may take on a device, leaving some for the work."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return 0.9 * (torch.cuda.mem_get_info()[0] + cached)
-    return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
+    driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
+    present = torch.cuda.device_count() if torch.backends.cuda.is_built() else driver
+    if not args.cuda or not (present or granted):
+        if sys.platform == "linux":  # keep freed memory: the next update needs it again
+            ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        return torch.device("cpu")
+    try:
+        torch.ones(1, device="cuda").item()
+    except (AssertionError, RuntimeError) as error:
+        cure = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
+        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{cure}")
+    torch.cuda.empty_cache()  # of an earlier run in this process, which would count as taken
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.benchmark = not args.torch_deterministic
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
+    return torch.device("cuda")
 
 
-def require_memory(size: int, device: torch.device, flags: str) -> None:
+def require_memory(size: float, device: torch.device, flags: str) -> None:
     """Announces what fits too, since a cluster's own limit kills without a word."""
-    room = memory_of(device)
-    if size > room:
-        sys.exit(
-            f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}, or find more memory"
-        )
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > 0.9 * (torch.cuda.mem_get_info()[0] if device.type == "cuda" else host):
+        sys.exit(f"error: {size / 1e9:.1f} GB do not fit on the {device.type}; lower {flags}")
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
@@ -1209,11 +1056,17 @@ class Graphed:
         self.function = function
         self.device = device
         self.stream = torch.cuda.Stream() if enabled and device.type == "cuda" else None
-        self.inputs: list[Tensor] = []
+        self.inputs: list[Tensor] = []  # a graph always reads the same tensors
         self.calls = 0
 
     def __call__(self, *values: Any) -> Any:
-        self.copy_in([torch.as_tensor(value) for value in values])
+        tensors = [torch.as_tensor(value) for value in values]
+        if [(x.shape, x.dtype) for x in tensors] != [(x.shape, x.dtype) for x in self.inputs]:
+            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
+            self.calls = 0
+        for fixed, x in zip(self.inputs, tensors, strict=True):  # a pinned copy does not wait
+            fixed.copy_(x.pin_memory() if fixed.is_cuda and x.is_cpu else x, non_blocking=True)
+
         self.calls += 1
         if self.stream is None:
             return self.function(*self.inputs)
@@ -1234,252 +1087,107 @@ class Graphed:
         self.graph.replay()
         return self.outputs
 
-    def copy_in(self, tensors: list[Tensor]) -> None:
-        """A graph reads fixed tensors. A value that they cannot hold (0.5 after 0) starts anew."""
-        fits = len(tensors) == len(self.inputs) and all(
-            x.shape == fixed.shape and torch.promote_types(x.dtype, fixed.dtype) == fixed.dtype
-            for fixed, x in zip(self.inputs, tensors, strict=True)
-        )
-        if not fits:
-            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
-            self.calls = 0
-        for fixed, x in zip(self.inputs, tensors, strict=True):
-            if fixed.is_cuda and x.is_cpu:
-                x = x.pin_memory()  # so that the copy does not wait for the GPU
-            fixed.copy_(x, non_blocking=True)
+
+def say(text: str) -> None:
+    with suppress(OSError):  # a closed terminal or pipe must not keep a run from saving
+        print(text, end="", file=sys.stderr, flush=True)
 
 
-# --- Plumbing, the same in every script: files and the run folder ---
-
-SCRIPT = Path(__file__).stem
-SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
-FORMAT = 1  # of every file written
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
-FREE_FLAGS = (
-    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
-    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+"
-)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+def progress(items: Any, name: str, **options: Any) -> tqdm:
+    options["mininterval"] = 1 if sys.stderr.isatty() else 60  # in a log, each refresh is a line
+    stream = SimpleNamespace(write=say, fileno=sys.stderr.fileno, encoding=sys.stderr.encoding)
+    return tqdm(items, name, file=stream, dynamic_ncols=True, miniters=0, smoothing=0.9, **options)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with writing(path):
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        sys.exit(f"error: {path} is not a file")
-    if not os.access(path, os.R_OK):
-        sys.exit(f"error: you have no permission to read {path}")
     try:
-        saved = dict(torch.load(path, "cpu", weights_only=True))
+        with path.open("rb") as file:  # torch.save writes a zip, but torch.load checks no CRC
+            if file.read(2) in (b"", b"PK") and zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile
+        return dict(torch.load(path, "cpu", weights_only=True))
+    except zipfile.BadZipFile:
+        sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
+    except (OSError, ImportError) as error:
+        sys.exit(f"error: cannot read {path} ({error})")
     except Exception:  # torch.load has no error type of its own
-        with path.open("rb") as file:  # torch.save writes a zip archive
-            cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
-        if cut_short:
-            sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
-        sys.exit(
-            f"error: {path} is not a dictionary of tensors that loads safely, like a state_dict"
-        )
-    if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
-        sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
-    return saved
-
-
-def make_folder(folder: Path, what: str, option: str) -> None:
-    try:
-        for path in folder, *folder.parents:
-            if path.is_symlink() and not path.exists():
-                sys.exit(f"error: {path} links to the missing {path.readlink()}; make that folder")
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"error: cannot write {what} ({error}); change {option}")
-
-
-def new_folder(name: str) -> Path:
-    """runs/{name}__{time}, waiting for a second that no other run has taken."""
-    make_folder(Path("runs"), "the run folder", "--run-dir")
-    name = name.replace("/", "-").replace("\\", "-")
-    while True:
-        folder = Path("runs", f"{name}__{int(time.time())}")
-        with suppress(FileExistsError):
-            folder.mkdir()
-            return folder
-        time.sleep(0.2)
+        sys.exit(f"error: {path} is not a dictionary of tensors that loads safely")
 
 
 def flags_of(args: Args) -> dict[str, Any]:
-    """The flags as they are saved: paths become text, and tuples lists."""
-    return json.loads(json.dumps(asdict(args), default=str))
+    return json.loads(json.dumps(asdict(args), default=str))  # paths become text
 
 
-def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [
-        f"{flag(name)} was {value}"
-        for name, value in before.items()
-        if value != now.get(name) and not re.fullmatch(FREE_FLAGS, name)
-    ]
-
-
-def markdown_table(flags: dict[str, Any]) -> str:
-    escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
-    rows = [f"|{name}|{str(value).translate(escapes)}|" for name, value in flags.items()]
-    return "\n".join(["|flag|value|", "|-|-|", *rows])
-
-
-def start_tracking(args: Args, run_id: str) -> Any:
-    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
-    try:
-        import wandb
-    except ModuleNotFoundError:
-        sys.exit("error: --track needs Weights & Biases; pip install wandb")
-    try:
-        return wandb.init(
-            project=args.wandb_project_name,
-            entity=args.wandb_entity,
-            name=f"{args.exp_name}__{args.seed}",
-            config=flags_of(args),
-            id=run_id,
-            resume="allow",
-            allow_val_change=True,
-            sync_tensorboard=True,
-        )
-    except wandb.Error as error:
-        sys.exit(f"error: --track cannot start ({error}); WANDB_MODE=offline needs no server")
+def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
+    """What an earlier start of this same run saved, if anything. Another run is refused."""
+    if not path.exists() and not path.with_name("results.json").exists():
+        return {}
+    saved = load(path) if path.exists() else {}
+    if saved.get("script") != SCRIPT or saved["format"] > FORMAT:
+        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can go on with")
+    known = Args(**{name: value for name, value in flags.items() if name in saved["args"]})
+    before = flags_of(known) | saved["args"]  # a flag gained since then had its default
+    changed = [x for x in before if before[x] != flags.get(x) and not re.fullmatch(FREE_FLAGS, x)]
+    if were := ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed):
+        sys.exit(f"error: in {path.parent}, {were}; keep it or change --run-dir")
+    if saved.setdefault("script_sha256", [None])[-1] != SCRIPT_SHA256:
+        say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
+        saved["script_sha256"].append(SCRIPT_SHA256)
+    return saved
 
 
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
-    def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
+    def __init__(self, args: Args, name: str, weights: Path, device: torch.device) -> None:
         self.args = args
-        self.name = name
-        self.flags = flags_of(args)
-        self.gpu = device.type == "cuda"
-        self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
-        self.training = False
-        self.signal = 0  # the number of the one that asked for a stop
-        self.handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
-        self.resources = ExitStack()  # gives back the lock, the tracking and those handlers
-        with self.resources:
-            self.open_folder(weights)
-            self.open_curves()
-            for number, handler in self.handlers.items():
-                signal.signal(number, self.stop)
-                self.resources.callback(signal.signal, number, handler)
-            self.resources = self.resources.pop_all()  # nothing failed, so keep them
-        print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
-
-    def __enter__(self) -> "Run":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self.resources.close()
-
-    def open_folder(self, weights: str) -> None:
-        """Takes the folder for this process, and reads what earlier starts left there."""
-        args = self.args
-        try:
-            self.folder = args.run_dir or new_folder(f"{self.name}__{args.exp_name}__{args.seed}")
-            make_folder(self.folder, "the run folder", "--run-dir")
-            lock_file = self.folder.resolve() / ".lock"  # the system unlocks it if we are killed
-            lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
-            lock.acquire()
-        except filelock.Timeout:
-            sys.exit(f"error: another process is running in {self.folder}; change --run-dir")
-        except OSError as error:
-            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
-        self.resources.callback(lock.release, force=True)
-        self.resources.callback(lock_file.unlink, missing_ok=True)
-
+        self.weights = weights
+        self.folder = weights.parent
         self.checkpoint = self.folder / "checkpoint.pt"
-        self.weights = self.folder / weights
-        self.finished = self.weights.exists()
-        self.saved = self.read(self.weights if self.finished else self.checkpoint)
-        self.hashes = self.check_hashes()
-        self.evaluations = self.read_evaluations()
+        self.finished = weights.exists()
+        self.saved = read_run(flags_of(args), weights if self.finished else self.checkpoint)
         self.step: int = self.saved.get("step", 0)
-        self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
         self.began = time.time() - self.saved.get("seconds", 0)
-        self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
-        for draft in self.folder.glob(".*.partial"):  # those that a kill left
-            draft.unlink()
+        self.owes_evaluation = self.saved.get("owes_evaluation", False)
+        self.signal = 0  # the number of the one that asked for a stop
+        self.mid_step = False
+        self.gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
+        self.header = {  # of every file
+            "format": FORMAT,
+            "script": SCRIPT,
+            "exp_name": args.exp_name,
+            "env_id": name,
+            "seed": args.seed,
+            "args": flags_of(args),
+            "run_id": self.saved.get("run_id", os.urandom(16).hex()),
+            "device": self.saved["device"] if self.finished else self.gpu or "cpu",
+            "script_sha256": self.saved.get("script_sha256", [SCRIPT_SHA256]),
+            "pretrained_sha256": self.saved.get("pretrained_sha256"),
+        }
 
-    def open_curves(self) -> None:
-        if self.args.track:
-            self.resources.callback(start_tracking(self.args, self.id).finish)
-        with writing(self.folder):  # purge_step hides what was logged after the checkpoint
-            self.writer = SummaryWriter(
-                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
-            )
-            self.writer.add_text("hyperparameters", markdown_table(self.flags), self.step)
-
-    def read(self, path: Path) -> dict[str, Any]:
-        """What an earlier start of this same run saved, if anything."""
-        foreign = f"error: {self.folder} is not a run of {SCRIPT}.py"
-        if not path.exists():
-            if (self.folder / "results.json").exists():
-                sys.exit(f"{foreign}, or its {self.weights.name} is missing; change --run-dir")
-            return {}
-        saved = load(path)
-        if saved.get("script") != SCRIPT:
-            sys.exit(f"{foreign}; change --run-dir")
-
-        changed = changed_flags(saved["args"], self.flags)
-        if not changed and self.flags.keys() - saved["args"].keys():
-            # The script has gained flags since. For the saved run they had their defaults, except
-            # that the card used to choose bfloat16, so that --bf16 may have either value.
-            before = {"bf16": self.flags.get("bf16")} | saved["args"]
-            kept = {name: x for name, x in before.items() if name in self.flags}
-            changed = changed_flags(flags_of(Args(**kept)), self.flags)
-        if changed:
-            sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
-        return saved
-
-    def check_hashes(self) -> dict[str, Any]:
-        """The hashes of each version of the script that has run here, and of --pretrained."""
-        path = getattr(self.args, "pretrained", None)
-        pretrained = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
-        if not self.saved:
-            return {"script_sha256": [SCRIPT_SHA256], "pretrained_sha256": pretrained}
-
-        first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
-        if first_pretrained not in (None, pretrained):
-            sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
-        scripts = self.saved.get("script_sha256", [None])
-        if scripts[-1] != SCRIPT_SHA256:
-            print(f"warning: {SCRIPT}.py has changed since this run was saved", file=sys.stderr)
-            scripts = [*scripts, SCRIPT_SHA256]
-        return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
-
-    def read_evaluations(self) -> list[dict[str, Any]]:
-        """All that results.json holds now, oldest first."""
-        path = self.folder / "results.json"
-        try:
-            latest = dict(json.loads(path.read_bytes()))
-        except FileNotFoundError:
-            return []
-        except (OSError, TypeError, ValueError) as error:
-            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
-        return [*latest.pop("earlier_evaluations", []), latest]
+    def open_curves(self) -> SummaryWriter:
+        """purge_step hides what was logged after the checkpoint."""
+        self.writer = SummaryWriter(self.folder.absolute(), purge_step=self.step + 1, flush_secs=10)
+        escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
+        rows = [f"|{name}|{str(x).translate(escapes)}|" for name, x in asdict(self.args).items()]
+        self.writer.add_text("hyperparameters", "\n".join(["|flag|value|", "|-|-|", *rows]))
+        return self.writer
 
     def restore(self, agent: Agent) -> None:
         """Goes on from the checkpoint. Call it last: it sets the random generators."""
@@ -1490,136 +1198,126 @@ class Run:
         if self.gpu and self.saved["cuda_rng"] is not None:
             torch.cuda.set_rng_state(self.saved["cuda_rng"])
 
-    def save(self, path: Path, **contents: Any) -> None:
-        header = {
-            "format": FORMAT,
-            "script": SCRIPT,
-            "args": self.flags,
-            "step": self.step,
-            "device": self.device_name,
-            "seconds": time.time() - self.began,
-            "run_id": self.id,
-        }
+    def save(self, path: Path, **parts: Any) -> None:
+        """Saves each part, or its state_dict, on the CPU: the file then opens anywhere."""
+        parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
+        parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
+        floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
+        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
-            torch.save(header | self.hashes | contents, file)
+            torch.save(self.header | parts, file)
 
-    def save_checkpoint(self, agent: Agent, state: dict[str, Any]) -> None:
-        for tensors in agent.state_dict(), state.get("replay", {}):
-            self.check(
-                {name: float(x.sum()) for name, x in tensors.items() if x.is_floating_point()}
-            )
-        with writing(self.folder):
-            self.writer.flush()
-        self.save(
-            self.checkpoint,
-            agent=agent.state_dict(),
-            optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
-            rng=torch.get_rng_state(),
-            cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
-            owes_evaluation=self.owes_evaluation,
-            **state,
-        )
-
-    def steps(self, total: int, agent: Agent, **state: Callable) -> Iterator[int]:
-        """Yields the number of steps taken so far, which is 1 less than self.step, until `total`.
-
-        Between some steps it saves the agent, and whatever the functions in `state` return.
-        """
+    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+        """Yields the steps still to take, and between some saves the agent and the other parts."""
         self.total = total
-        self.training = True
-        self.logged = (self.step, time.time())
-        pace: dict[str, Any] = {"mininterval": 1, "miniters": 1, "smoothing": 0.9}
-        remaining = range(self.step, total)
-        self.bar = tqdm(
-            remaining, "training", total, initial=self.step, disable=self.finished, **pace
-        )
+        self.mid_step = True
+        remaining = [] if self.signal else range(self.step, total)
+        self.bar = progress(remaining, "training", total=total, initial=self.step)
+        since = self.step, time.time()
         for step in self.bar:
             self.step = step + 1
             yield step
+            if self.every(100):
+                self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
+                since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
             if stopping or self.every(self.args.checkpoint_every):
-                self.save_checkpoint(agent, {name: get() for name, get in state.items()})
+                self.writer.flush()
+                parts["rng"] = torch.get_rng_state()
+                parts["cuda_rng"] = self.gpu and torch.cuda.get_rng_state()
+                parts["owes_evaluation"] = self.owes_evaluation
+                self.save(self.checkpoint, agent=agent, optimizers=agent.optimizers, **parts)
             if stopping:
-                self.close_curves()
                 break
-        self.training = False
+        self.mid_step = False
         if self.signal:
-            self.stop(self.signal)
+            sys.exit(128 + self.signal)
+
+    def stop(self, number: int, _frame: Any) -> None:
+        """Handles a signal. One that comes during a step waits for steps() to save."""
+        if not self.signal:  # a second one must not interrupt the saving
+            self.signal = number
+            if not self.mid_step:
+                sys.exit(128 + number)
 
     def every(self, steps: int) -> bool:
         """True once in so many steps, and at the last."""
         return self.step % steps == 0 or self.step == self.total
 
-    def stop(self, number: int, _frame: Any = None) -> None:
-        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again.
-
-        It leaves TensorBoard alone, as the code that it interrupts may hold the writer's lock.
-        """
-        self.signal = number
-        if not self.training:
-            folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
-            command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
-            print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
-            sys.exit(128 + number)
-
-    def close_curves(self) -> None:
-        with writing(self.folder):
-            self.writer.close()
-
-    def check(self, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            if not math.isfinite(value):
-                self.close_curves()
-                sys.exit(
-                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
-                    " that. Start a run with a lower --learning-rate"
-                )
+    def check(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            sys.exit(f"\nerror: {name} is {value} at step {self.step}; try a lower --learning-rate")
 
     def log(self, metrics: dict[str, Any]) -> None:
-        values = {tag: float(value) for tag, value in metrics.items()}
-        self.check(values)
-        with writing(self.folder):
-            for tag, value in values.items():
-                self.writer.add_scalar(tag, value, self.step)
-        if self.training and "charts/episodic_return" in values:
-            self.bar.set_postfix({"return": values["charts/episodic_return"]}, refresh=False)
-
-    def log_evaluation(self, returns: list[float]) -> None:
-        """An evaluation that a signal has cut short is owed, and done when the run goes on."""
-        self.owes_evaluation = bool(self.signal)
-        if not self.owes_evaluation:
-            self.log({"eval/episodic_return": np.mean(returns)})
-
-    def speed(self) -> dict[str, float]:
-        """Steps a second since the last call."""
-        last_step, last_time = self.logged
-        now = time.time()
-        self.logged = (self.step, now)
-        return {"charts/SPS": (self.step - last_step) / (now - last_time)}
+        for tag, value in metrics.items():
+            self.check(tag, float(value))
+            self.folder.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
+            self.writer.add_scalar(tag, float(value), self.step)
+            if tag == "charts/episodic_return":
+                self.bar.set_postfix({"return": value}, refresh=False)
 
     def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
-        results = {
-            "format": FORMAT,
-            "script": SCRIPT,
-            "exp_name": self.args.exp_name,
-            "env_id": self.name,
-            "seed": self.args.seed,
-            "args": self.flags,
-            "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.saved["device"] if self.finished else self.device_name,
-            "seconds": round(time.time() - self.began, 1),
-            **self.hashes,
-            **outcome,
-        }
-        untimed = {"seconds": None}  # an evaluation that only repeats an earlier one replaces it
-        earlier = [old for old in self.evaluations if old | untimed != results | untimed]
-        results["earlier_evaluations"] = earlier
-        with atomic(self.folder / "results.json") as file:
-            file.write(json.dumps(results, indent=1).encode() + b"\n")
+        """Writes results.json, which keeps every different evaluation that it replaces."""
+        versions = {name: version(name) for name in ["torch", "numpy", *libraries]}
+        seconds = {"seconds": round(time.time() - self.began, 1)}
+        results = self.header | {"versions": versions} | seconds | outcome
+        path = self.folder / "results.json"
+        try:
+            latest = dict(json.loads(path.read_bytes())) if path.exists() else dict(results)
+        except (TypeError, ValueError) as error:
+            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
+        earlier = [*latest.pop("earlier_evaluations", []), latest]
+        earlier = [old for old in earlier if old | seconds != results]
+        with atomic(path) as file:
+            file.write(json.dumps(results | {"earlier_evaluations": earlier}, indent=1).encode())
         self.checkpoint.unlink(missing_ok=True)
-        self.close_curves()
-        self.resources.close()
         print(f"{summary}\nRun folder: {self.folder}")
+
+
+def track(args: Args, title: str, run_id: str) -> Any:
+    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
+    place: dict = {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
+    try:
+        from wandb import init
+
+        run = init(**place, name=title, group=args.exp_name, resume="allow", sync_tensorboard=True)
+    except Exception as error:
+        sys.exit(f"error: --track cannot start ({error}); pip install wandb, and log in")
+    run.config.update(flags_of(args), allow_val_change=True)
+    run.define_metric("*", step_metric="global_step")
+    return run
+
+
+@contextmanager
+def open_run(args: Args, name: str, weights: str, device: torch.device) -> Iterator[Run]:
+    """Holds the run folder, its curves and the stop signals for as long as the block lasts."""
+    title = f"{name}__{args.exp_name}__{args.seed}".replace("/", "-")
+    folder = args.run_dir or Path("runs", f"{title}__{time.time_ns() // 1000}")
+    lock = folder.resolve() / ".lock"  # the system unlocks it if we are killed
+    try:
+        with ExitStack() as held:
+            held.enter_context(filelock.FileLock(lock, timeout=0))
+            held.callback(lock.unlink, missing_ok=True)
+            run = Run(args, name, folder / weights, device)
+            for number in STOP_SIGNALS:
+                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    held.callback(signal.signal, number, signal.signal(number, run.stop))
+            if args.track:
+                tracker = track(args, title, run.header["run_id"])
+                held.push(lambda failure, *_: tracker.finish(exit_code=1 if failure else 0))
+            held.callback(setattr, threading, "excepthook", threading.excepthook)
+            threading.excepthook = lambda _: None  # TensorBoard's thread hands its errors on too
+            held.enter_context(run.open_curves())
+            print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
+            place = [] if args.run_dir else ["--run-dir", str(folder)]
+            command = shlex.join([sys.executable, *sys.orig_argv[1:], *place])
+            held.callback(lambda: say(f"\nStopped. To go on:\n{command}\n") if run.signal else None)
+            yield run
+    except filelock.Timeout:
+        sys.exit(f"error: another process is running in {folder}; change --run-dir")
+    except (OSError, torch.OutOfMemoryError) as error:  # such as a full disk, or a read-only one
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -18,8 +18,9 @@ based Deep Reinforcement Learning", https://arxiv.org/abs/2209.10901
 
 Shapes: B batch, T tokens, F features, D embedding width, H image side.
 
-The method runs from here to the end of main: settings, equations, TOV-VICReg, its optimiser, Agent
-and the loop. After it come augmentation, encoders, MoCo, DINO, the data, diagnostics and plumbing.
+The method runs from here to the end of main: settings, equations, encoders, augmentation, samples,
+TOV-VICReg, its optimiser, Agent and the loop. After it come MoCo, DINO, the data files, memory,
+diagnostics and what every script has.
 """
 
 import copy
@@ -32,7 +33,6 @@ import itertools
 import json
 import math
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -40,16 +40,15 @@ import signal
 import sys
 import threading
 import time
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from tokenize import TokenError
+from types import SimpleNamespace
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import ale_py
@@ -60,10 +59,8 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
-from torch.utils.checkpoint import (
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -74,12 +71,11 @@ from tqdm import tqdm
 BASE_RATES = {"tov-vicreg": 0.2, "vicreg": 0.2, "dino": 5e-4, "moco": 0.6}
 WARM_UP = 0.2  # the share of the run over which the rate rises: 2 epochs of 10 in the authors' code
 
-# Tables 5 and 6, and Listing 1. Table 4 gives MoCo the same weight decay. The appendix numbers no
-# equations: those named in this file are in arXiv 2410.17428, appendix A.2.
+# Tables 5 and 6, and Listing 1. Table 4 gives MoCo the same weight decay.
 EXPANDER_WIDTHS = (1024, 1024, 1024)
 WEIGHT_DECAY = 1e-6
-TARGET_STD = 1  # gamma in equation 3: the least standard deviation that costs nothing
-VARIANCE_EPS = 1e-4  # epsilon in equation 4
+TARGET_STD = 1  # the least standard deviation that costs nothing
+VARIANCE_EPS = 1e-4  # added under the square root
 
 # LARS, as in VICReg's code.
 LARS_MOMENTUM = 0.9
@@ -93,18 +89,8 @@ FRAME_SKIP = 4  # emulator frames in an agent step
 NOOP_MAX = 30  # a game starts with up to so many idle frames
 MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
 STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al., 2018)
-PAPER_GAMES = (  # Table 8
-    "Alien",
-    "Assault",
-    "BankHeist",
-    "Breakout",
-    "ChopperCommand",
-    "Freeway",
-    "Frostbite",
-    "Kangaroo",
-    "MsPacman",
-    "Pong",
-)
+PAPER_GAMES = ["Alien", "Assault", "BankHeist", "Breakout", "ChopperCommand"]  # Table 8
+PAPER_GAMES += ["Freeway", "Frostbite", "Kangaroo", "MsPacman", "Pong"]
 
 
 @dataclass
@@ -191,285 +177,177 @@ class Args:
         return self.learning_rate * self.batch_size / 256
 
 
-# --- The losses of Listing 1 ---
-#   sim_loss   invariance_term
-#   std_loss   variance_term. The listing sums the two views; the authors' code, and we, average.
-#   cov_loss   covariance_term
-#   temp_loss  temporal_loss
-# VICReg's functions are those of spr_ssl_atari.py, with the equation numbers of its paper, and
-# its mask [B] of the samples that count, which here is all ones. The embeddings z are [B, D].
+# --- The losses of Listing 1. The embeddings z are [B, D] ---
 
 
-def variance_term(z: Tensor, mask: Tensor) -> Tensor:
-    """v(Z), equation 3: a hinge on each feature's standard deviation."""
-    return F.relu(TARGET_STD - regularised_std(z, mask)).mean(dim=(-2, -1))
+def invariance_term(z_a: Tensor, z_b: Tensor) -> Tensor:
+    """sim_loss: the mean squared difference between the two views."""
+    return F.mse_loss(z_a, z_b)
 
 
-def regularised_std(z: Tensor, mask: Tensor) -> Tensor:
-    """S [..., 1, D], equation 4."""
-    z, n = centre(z, mask)
-    variance = z.square().sum(dim=-2, keepdim=True) / (n - 1).clamp(min=1)
-    return torch.sqrt(variance + VARIANCE_EPS)
+def variance_term(z: Tensor) -> Tensor:
+    """Each view's part of std_loss: a hinge on each feature's standard deviation."""
+    std = torch.sqrt(z.var(dim=0) + VARIANCE_EPS)
+    return F.relu(TARGET_STD - std).mean()
 
 
-def covariance_matrix(z: Tensor, mask: Tensor) -> Tensor:
-    """C(Z) [..., D, D], equation 5."""
-    z, n = centre(z, mask)
-    return z.mT @ (z / (n - 1).clamp(min=1))
-
-
-def covariance_term(z: Tensor, mask: Tensor) -> Tensor:
-    """c(Z), equation 6: the squared covariances between different features."""
-    return off_diagonal_squares(covariance_matrix(z, mask)) / z.shape[-1]
-
-
-def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
-    """s(Z, Z'), equation 7. As in VICReg's code, it is a mean over the features too."""
-    distance = (z_a - z_b).square().mean(dim=-1)  # [..., B]
-    return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
-
-
-def vicreg_terms(z_a: Tensor, z_b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The three terms for two views. As in VICReg's code, v is their mean and c their sum."""
-    invariance = invariance_term(z_a, z_b, mask)
-    variance = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
-    covariance = covariance_term(z_a, mask) + covariance_term(z_b, mask)
-    return invariance, variance, covariance
+def covariance_term(z: Tensor) -> Tensor:
+    """Each view's part of cov_loss: the squared covariances between different features."""
+    z = z - z.mean(dim=0)
+    covariance = z.T @ (z / (len(z) - 1))  # [D, D]
+    return (covariance.square().sum() - covariance.diagonal().square().sum()) / z.shape[1]
 
 
 def temporal_loss(logits: Tensor, is_shuffled: Tensor) -> Tensor:
-    """Temporal order verification: the classifier's binary cross-entropy. Both are [B]."""
+    """temp_loss: the order classifier's binary cross-entropy. Both are [B]."""
     return F.binary_cross_entropy_with_logits(logits, is_shuffled.float())
 
 
-def centre(z: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Centres z [..., B, D] over the samples that mask [..., B] keeps, and zeroes the others.
+# --- Encoders (Table 7), with the authors' parameter names ---
 
-    Also returns their number n, as [..., 1, 1]. Multiplying, unlike indexing, keeps shapes fixed.
-    """
-    mask = mask[..., None]
-    n = mask.sum(dim=-2, keepdim=True).clamp(min=1)
-    mean = (z * mask).sum(dim=-2, keepdim=True) / n
-    return (z - mean) * mask, n
-
-
-def off_diagonal_squares(matrix: Tensor) -> Tensor:
-    """The sum of the squares off the diagonal: [..., D, D] -> [...]."""
-    everywhere = matrix.square().sum(dim=(-2, -1))
-    on_diagonal = matrix.diagonal(dim1=-2, dim2=-1).square().sum(dim=-1)
-    return everywhere - on_diagonal
+# ViT-tiny (Touvron et al., 2021).
+VIT_WIDTH = 192
+VIT_HEADS = 3
+VIT_DEPTH = 12
+PATCH_SIZE = 8  # the default, from Table 1
+CNNS = {  # each convolution's inputs, outputs, kernel size and stride
+    "nature": [(3, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)],  # Mnih et al., 2015
+    "der": [(3, 32, 5, 5), (32, 64, 5, 5)],  # van Hasselt et al., 2019
+}
+FEATURES = {"vit": VIT_WIDTH, "resnet": 512 * 6 * 6, "nature": 64 * 7 * 7, "der": 64 * 3 * 3}
 
 
-# --- TOV-VICReg (Listing 1) ---
+class Block(nn.Module):
+    """A pre-norm transformer block."""
 
-
-def mlp(*widths: int, bias: bool) -> nn.Sequential:
-    """Linear layers with BatchNorm and ReLU between them. The last never has a bias."""
-    layers = nn.Sequential()
-    for inputs, outputs in itertools.pairwise(widths[:-1]):
-        layers.extend([nn.Linear(inputs, outputs, bias=bias), nn.BatchNorm1d(outputs), nn.ReLU()])
-    return layers.append(nn.Linear(widths[-2], widths[-1], bias=False))
-
-
-class TOVVICReg(nn.Module):
-    """Also plain VICReg, which leaves out the neighbours and the order classifier.
-
-    Every method has these parts: backbone, augment, forward, make_optimizer and step.
-    """
-
-    def __init__(self, args: Args, encoder: nn.Module, features: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.args = args
-        self.temporal = args.ssl == "tov-vicreg"
-        self.backbone = encoder  # what encoder.pt keeps
-        self.projector = mlp(features, *EXPANDER_WIDTHS, bias=True)  # the expander
-        if self.temporal:  # one logit, as in the authors' code; Listing 1 says "Dx6"
-            self.temporal_order_predictor = nn.Sequential(nn.Linear(3 * features, 1))
-            orders = torch.tensor(list(itertools.permutations(range(3))))  # (0, 1, 2) comes first
-            self.permutations = nn.Buffer(orders, persistent=False)
+        self.norm1 = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
+        self.norm2 = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
+        self.attn = nn.ModuleDict()
+        self.attn["qkv"] = nn.Linear(VIT_WIDTH, 3 * VIT_WIDTH)
+        self.attn["proj"] = nn.Linear(VIT_WIDTH, VIT_WIDTH)
+        self.mlp = nn.Sequential()
+        self.mlp.add_module("fc1", nn.Linear(VIT_WIDTH, 4 * VIT_WIDTH))
+        self.mlp.add_module("gelu", nn.GELU())
+        self.mlp.add_module("fc2", nn.Linear(4 * VIT_WIDTH, VIT_WIDTH))
+        self.drop_path: nn.Module = nn.Identity()  # DINO's student puts stochastic depth here
 
-    def augment(self, stacks: Tensor) -> list[Tensor]:
-        """Listing 2, less its blur, which is too narrow to change a pixel."""
-        stack, *neighbours = stacks  # Listing 1's u, and its v and w
-        augmentation_1 = View(area=(0.08, 1.0))
-        augmentation_2 = View(area=(0.08, 1.0), solarize=0.2, level=120)
-        augmentation_3 = View(area=None)
-        views = [augmentation_1(stack), augmentation_2(stack)]
-        return views + [augmentation_3(neighbour) for neighbour in neighbours]
+    def qkv(self, x: Tensor) -> Tensor:
+        """Queries, keys and values: [B, T, F] -> [3, B, heads, T, F / heads]."""
+        qkv = self.attn["qkv"](self.norm1(x))
+        qkv = qkv.unflatten(2, (3, VIT_HEADS, -1))  # [B, T, (q, k, v), heads, F / heads]
+        return qkv.permute(2, 0, 3, 1, 4)
 
-    def order_loss(self, u: Tensor, p: Tensor) -> dict[str, Tensor]:
-        """Shuffles each sample's three representations, and asks whether it has.
+    def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
+        """[B, T, F] -> the same, or only its first `keep` tokens."""
+        q, k, v = self.qkv(x)
+        attended = F.scaled_dot_product_attention(q[:, :, :keep], k, v)
+        attended = attended.transpose(1, 2).flatten(2)  # the heads side by side: [B, T, F]
+        x = x[:, :keep] + self.drop_path(self.attn["proj"](attended))
+        return x + self.drop_path(self.mlp(self.norm2(x)))
 
-        u [B, 3, F] is Listing 1's c, not its u, and p [B] is its shuffle_indexes. Unshuffled, at
-        p = 0, the order is the stack, the previous one, the next. At p = 3 it is (1, 2, 0).
+
+class ViT(nn.Module):
+    """ViT-tiny. As in the authors' code, its position table is sized for 224x224 images."""
+
+    def __init__(self, patch_size: int) -> None:
+        super().__init__()
+        self.grid = 224 // patch_size
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, VIT_WIDTH))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + self.grid**2, VIT_WIDTH))
+        self.patch_embed = nn.ModuleDict()
+        self.patch_embed["proj"] = nn.Conv2d(3, VIT_WIDTH, patch_size, stride=patch_size)
+        self.blocks = nn.ModuleList(Block() for _ in range(VIT_DEPTH))
+        self.norm = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=0.02)
+                nn.init.zeros_(layer.bias)
+
+    def positions(self, side: int) -> Tensor:
+        """The table resampled to side x side patches: [1, 1 + side^2, F].
+
+        Resampling is linear, so it is one matrix, found by resampling the identity, on each axis.
         """
-        order = self.permutations[p]  # [B, 3]
-        shuffled = u.gather(dim=1, index=order[..., None].expand_as(u))
-        logits = self.temporal_order_predictor(shuffled.flatten(1))[:, 0]
-        is_shuffled = p > 0
-        return {
-            "temporal": temporal_loss(logits, is_shuffled),
-            "balanced_accuracy": balanced_accuracy(logits > 0, is_shuffled),
-        }
+        eye = torch.eye(self.grid, device=self.pos_embed.device)[None, None]
+        scale = ((side + 0.1) / self.grid, 1.0)  # the 0.1 is the authors', and shifts the samples
+        resample = F.interpolate(eye, scale_factor=scale, mode="bicubic")[0, 0]  # [side, grid]
+        table = resample @ self.pos_embed[0, 1:].view(self.grid, -1)  # [side, grid * F]
+        table = resample @ table.view(side, self.grid, VIT_WIDTH)  # [side, side, F]
+        return torch.cat([self.pos_embed[:, :1], table.view(1, -1, VIT_WIDTH)], dim=1)
 
-    def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """The losses, and the first view's representations and embeddings."""
-        # 1. Compute the representations y of all views, in one pass.
-        y = encode(self.backbone, torch.cat(views), self.args)
-        y_a, y_b, *y_neighbours = y.chunk(len(views))
+    def tokens(self, obs: Tensor) -> Tensor:
+        """What the last block reads: [B, 3, H, H] -> [B, T, F], the class token first."""
+        patches = self.patch_embed["proj"](obs)  # [B, F, side, side]
+        class_token = self.cls_token.expand(len(obs), 1, VIT_WIDTH)
+        x = torch.cat([class_token, patches.flatten(2).mT.float()], dim=1)
+        x = x + self.positions(side=patches.shape[-1])
+        for block in self.blocks[:-1]:
+            x = block(x)
+        return x
 
-        # 2. Compute the embeddings z of the stack's two views, each with its own batch statistics.
-        z_a = self.projector(y_a)
-        z_b = self.projector(y_b)
-
-        # 3. VICReg.
-        invariance, variance, covariance = vicreg_terms(z_a, z_b, mask=z_a.new_ones(len(z_a)))
-        losses = {"invariance": invariance, "variance": variance, "covariance": covariance}
-        inv_coef, var_coef, cov_coef = self.args.weights
-        total = inv_coef * invariance + var_coef * variance + cov_coef * covariance
-
-        # 4. Temporal order verification: on representations, and an order for each sample.
-        if self.temporal:
-            p = torch.randint(len(self.permutations), (len(y_a),), device=y_a.device)
-            losses |= self.order_loss(torch.stack([y_a, *y_neighbours], dim=1), p)
-            total = total + self.args.temporal_weight * losses["temporal"]
-        return losses | {"total": total}, y_a, z_a
-
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        return LARS(self.parameters())
-
-    def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
-        # TOV-VICReg's code ends at 0, and VICReg's at a thousandth of the peak.
-        floor = 0.0 if self.temporal else 0.001 * self.args.peak_rate
-        optimizer.param_groups[0]["lr"] = scheduled_rate(self.args, epoch, floor)
-        optimizer.step()
+    def forward(self, obs: Tensor) -> Tensor:
+        """The representation is the class token, so the last block computes no other."""
+        class_token = self.blocks[-1](self.tokens(obs), keep=1)[:, 0]
+        return self.norm(class_token)
 
 
-# --- The optimiser and its schedule. Rates are tensors, so that a CUDA graph follows them ---
+class InvertedResidual(nn.Module):
+    """Appendix C's block."""
 
-
-class LARS(torch.optim.Optimizer):
-    """Momentum, with each matrix's step scaled to its norm (You et al., 2017)."""
-
-    def __init__(self, parameters: Any, weight_decay: float = WEIGHT_DECAY) -> None:
-        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        for w in group["params"]:
-            direction = w.grad
-            if w.ndim > 1:  # biases and norms get neither decay nor scaling
-                direction = direction.add(w, alpha=group["weight_decay"])
-                w_norm = w.norm()
-                d_norm = direction.norm()
-                trust = torch.where((w_norm > 0) & (d_norm > 0), LARS_TRUST * w_norm / d_norm, 1.0)
-                direction = direction * trust
-            if not self.state[w]:
-                self.state[w]["momentum"] = torch.zeros_like(w)
-            momentum = self.state[w]["momentum"]
-            momentum.mul_(LARS_MOMENTUM).add_(direction)
-            w -= group["lr"] * momentum
-
-
-def cosine(start: float, end: float, progress: Tensor) -> Tensor:
-    """Half a cosine, from `start` at progress 0 to `end` at 1."""
-    return end + (start - end) * (1 + torch.cos(math.pi * progress)) / 2
-
-
-def scheduled_rate(args: Args, epoch: Tensor, floor: float = 0.0) -> Tensor:
-    """A linear warm-up from 0 to the peak, then a cosine to the floor."""
-    progress = epoch / args.epochs
-    rising = args.peak_rate * progress / WARM_UP
-    falling = cosine(args.peak_rate, floor, (progress - WARM_UP) / (1 - WARM_UP))
-    return torch.where(progress < WARM_UP, rising, falling)
-
-
-# --- Agent ---
-
-
-def make_method(args: Args) -> Any:
-    encoder, features = make_encoder(args.encoder, args.patch_size)
-    if args.ssl in ("tov-vicreg", "vicreg"):
-        return TOVVICReg(args, encoder, features)
-    if args.ssl == "moco":
-        return MoCo(args, encoder, features)
-    if args.ssl == "dino":
-        return DINO(args, encoder, features)
-    raise ValueError(f"make_method has no branch for {args.ssl!r}")
-
-
-class Agent(nn.Module):
-    def __init__(self, args: Args, device: torch.device) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.method = make_method(args).to(device)
-        self.optimizer = self.method.make_optimizer()
-        self.optimizers = [self.optimizer]  # those that a checkpoint saves
-        forward = self.method.forward
-        self.loss_fn = torch.compile(forward, dynamic=False) if args.compile else forward
+        self.downsample: nn.Module = nn.Identity()
+        if stride > 1:
+            self.downsample = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1)
+        wide = 2 * inputs
+        self.conv = nn.Sequential(
+            nn.Conv2d(inputs, wide, kernel_size=1),
+            nn.BatchNorm2d(wide),
+            nn.ReLU(),
+            nn.Conv2d(wide, wide, kernel_size=3, stride=stride, padding=1, groups=wide),
+            nn.BatchNorm2d(wide),
+            nn.ReLU(),
+            nn.Conv2d(wide, outputs, kernel_size=1),
+            last_norm := nn.BatchNorm2d(outputs),
+        )
+        nn.init.zeros_(last_norm.weight)  # so that the block starts as its shortcut
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+                if layer is not self.downsample:
+                    layer.weight.data *= 12**-0.25  # the authors' scale, for 12 blocks
 
-    def update(self, stacks: Tensor, epoch: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """One step on Dataset.batch's stacks, at a fractional epoch."""
-        # 1. Augment, and compute the losses.
-        views = self.method.augment(stacks / 255)
-        losses, y, z = self.loss_fn(views)
-
-        # 2. Descend, on the method's own schedule.
-        self.optimizer.zero_grad()
-        losses["total"].backward()
-        self.method.step(self.optimizer, epoch)
-        return {name: loss.detach() for name, loss in losses.items()}, y.detach(), z.detach()
-
-    def pictures(self, stacks: Tensor) -> dict[str, Tensor]:
-        return views_and_attention(self.method, stacks)
+    def forward(self, x: Tensor) -> Tensor:
+        return self.downsample(x) + self.conv(x)
 
 
-# --- Training ---
+class ResNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for inputs, outputs in itertools.pairwise([3, 64, 128, 256, 512]):
+            first = InvertedResidual(inputs, outputs, stride=2)
+            others = [InvertedResidual(outputs, outputs, stride=1) for _ in range(2)]
+            self.layers.append(nn.Sequential(first, *others))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.layers(obs).flatten(1)
 
 
-def main(args: Args | None = None) -> None:
-    args = args or parse_flags()
-    device = set_up(args)
-    data = Dataset(args, device)
-    agent = Agent(args, device)
-    update = Graphed(agent.update, device, args.cudagraphs)  # on a GPU, one replayed CUDA graph
-
-    name = args.games[0] if len(args.games) == 1 else f"{len(args.games)}-games"
-    with Run(args, name, device, "encoder.pt") as run:
-        metrics = run.saved.get("metrics", {})  # the latest value of each
-        files = run.saved.get("data_files")
-        if not run.finished:
-            data.load()
-            if run.saved and run.saved["data"] != data.checksum:
-                data.load_as_first_read(run)
-            files = data.files
-            if run.saved:
-                run.restore(agent)
-
-            total = args.epochs * data.batches
-            for step in run.steps(total, agent, data=lambda: data.checksum, metrics=metrics.copy):
-                # 1. Learn.
-                stacks = data.batch(step)
-                epoch = step / data.batches
-                losses, y, z = update(stacks, epoch)
-
-                # 2. Measure.
-                is_last = step == total - 1
-                if step % 20 == 0 or is_last:
-                    latest = diagnostics(losses, y, z, rank=step % 200 == 0 or is_last)
-                    metrics |= latest
-                    rate = agent.optimizer.param_groups[0]["lr"]
-                    run.log(latest | run.speed() | {"charts/learning_rate": rate})
-                if step == 0 or run.every(data.batches):
-                    log_pictures(run, agent.pictures(stacks.to(device)))
-
-            weights = agent.method.backbone.state_dict()
-            run.save(
-                run.weights, weights=weights, method=args.ssl, metrics=metrics, data_files=files
-            )
-
-        summary = f"Final loss {metrics['losses/total']:.4g}; the encoder is {run.weights}"
-        run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics, data_files=files)
+def make_encoder(name: str | None, patch_size: int | None) -> tuple[nn.Module, int]:
+    """An encoder from [B, 3, 84, 84] in [0, 1] to [B, F], and its F."""
+    if name == "vit":
+        return ViT(PATCH_SIZE if patch_size is None else patch_size), FEATURES[name]
+    if name == "resnet":
+        return ResNet(), FEATURES[name]
+    if name in CNNS:
+        cnn = nn.Sequential()
+        for inputs, outputs, kernel_size, stride in CNNS[name]:
+            cnn.extend([nn.Conv2d(inputs, outputs, kernel_size, stride), nn.ReLU()])
+        return cnn.append(nn.Flatten()), FEATURES[name]
+    raise ValueError(f"make_encoder has no branch for {name!r}")
 
 
 # --- Augmentation (appendix E). The three frames act as R, G and B: [B, 3, H, H] in [0, 1] ---
@@ -615,257 +493,259 @@ def solarize(x: Tensor, level: Tensor) -> Tensor:
     return torch.where(x >= (level - 0.5) / 255, 1 - x, x)
 
 
-# --- Encoders (Table 7), with the authors' parameter names ---
-
-# ViT-tiny (Touvron et al., 2021).
-VIT_WIDTH = 192
-VIT_HEADS = 3
-VIT_DEPTH = 12
-PATCH_SIZE = 8  # the default, from Table 1
-FEATURES = {"vit": VIT_WIDTH, "resnet": 512 * 6 * 6, "nature": 64 * 7 * 7, "der": 64 * 3 * 3}
+# --- Samples ---
 
 
-class Block(nn.Module):
-    """A pre-norm transformer block."""
+class Dataset:
+    """Every frame once, as uint8: on the GPU if they fit beside the work, or else on the host."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm1 = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
-        self.norm2 = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
-        self.attn = nn.ModuleDict()
-        self.attn["qkv"] = nn.Linear(VIT_WIDTH, 3 * VIT_WIDTH)
-        self.attn["proj"] = nn.Linear(VIT_WIDTH, VIT_WIDTH)
-        self.mlp = nn.Sequential()
-        self.mlp.add_module("fc1", nn.Linear(VIT_WIDTH, 4 * VIT_WIDTH))
-        self.mlp.add_module("gelu", nn.GELU())
-        self.mlp.add_module("fc2", nn.Linear(4 * VIT_WIDTH, VIT_WIDTH))
-        self.drop_path: nn.Module = nn.Identity()  # DINO's student puts stochastic depth here
+    def __init__(self, args: Args, device: torch.device, corrected: bool = True) -> None:
+        self.args = args
+        sources = find_sources(args, corrected)
+        self.files = [str(source) for source in sources if args.data]
+        self.frames = allocate_frames(sum(sources.values()), args, device)
 
-    def qkv(self, x: Tensor) -> Tensor:
-        """Queries, keys and values: [B, T, F] -> [3, B, heads, T, F / heads]."""
-        qkv = self.attn["qkv"](self.norm1(x))
-        qkv = qkv.unflatten(2, (3, VIT_HEADS, -1))  # [B, T, (q, k, v), heads, F / heads]
-        return qkv.permute(2, 0, 3, 1, 4)
+        # Where each stack begins, counted from a sample's first row.
+        firsts = [0]
+        if args.ssl == "tov-vicreg":  # the stack, the previous one and the next
+            firsts = [args.neighbour_distance, 0, 2 * args.neighbour_distance]
+        self.offsets = (torch.tensor(firsts)[:, None] + torch.arange(STACK)).to(self.frames.device)
 
-    def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
-        """[B, T, F] -> the same, or only its first `keep` tokens."""
-        q, k, v = self.qkv(x)
-        attended = F.scaled_dot_product_attention(q[:, :, :keep], k, v)
-        attended = attended.transpose(1, 2).flatten(2)  # the heads side by side: [B, T, F]
-        x = x[:, :keep] + self.drop_path(self.attn["proj"](attended))
-        return x + self.drop_path(self.mlp(self.norm2(x)))
+        starts = []  # the first row of each sample
+        at = 0
+        for source, rows in sources.items():
+            out = self.frames[at : at + rows]
+            if args.data:
+                starts.append(at + read_frames(source, out, max(firsts) + STACK, ring=corrected))
+            else:
+                starts.append(at + play_at_random(source, args.seed, out, max(firsts) + STACK))
+            print(f"{source}: {len(starts[-1]):,} samples from {rows:,} rows")
+            at += rows
+        self.starts = np.concatenate(starts)
+        some_frames = self.frames[::997].cpu().numpy()  # enough to notice other data
+        self.checksum = zlib.crc32(self.starts.tobytes() + some_frames.tobytes())
+        self.batches = len(self.starts) // args.batch_size  # in an epoch
+        self.epoch = -1  # for which self.order holds
+        if not self.batches:
+            sys.exit("error: that is less than a batch; raise --max-frames or lower --batch-size")
 
-
-class ViT(nn.Module):
-    """ViT-tiny. As in the authors' code, its position table is sized for 224x224 images."""
-
-    def __init__(self, patch_size: int) -> None:
-        super().__init__()
-        self.grid = 224 // patch_size
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, VIT_WIDTH))
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + self.grid**2, VIT_WIDTH))
-        self.patch_embed = nn.ModuleDict()
-        self.patch_embed["proj"] = nn.Conv2d(3, VIT_WIDTH, patch_size, stride=patch_size)
-        self.blocks = nn.ModuleList(Block() for _ in range(VIT_DEPTH))
-        self.norm = nn.LayerNorm(VIT_WIDTH, eps=1e-6)
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear):
-                nn.init.normal_(layer.weight, std=0.02)
-                nn.init.zeros_(layer.bias)
-
-    def positions(self, side: int) -> Tensor:
-        """The table resampled to side x side patches: [1, 1 + side^2, F].
-
-        Resampling is linear, so it is one matrix, found by resampling the identity, on each axis.
-        """
-        eye = torch.eye(self.grid, device=self.pos_embed.device)[None, None]
-        scale = ((side + 0.1) / self.grid, 1.0)  # the 0.1 is the authors', and shifts the samples
-        resample = F.interpolate(eye, scale_factor=scale, mode="bicubic")[0, 0]  # [side, grid]
-        table = resample @ self.pos_embed[0, 1:].view(self.grid, -1)  # [side, grid * F]
-        table = resample @ table.view(side, self.grid, VIT_WIDTH)  # [side, side, F]
-        return torch.cat([self.pos_embed[:, :1], table.view(1, -1, VIT_WIDTH)], dim=1)
-
-    def tokens(self, obs: Tensor) -> Tensor:
-        """What the last block reads: [B, 3, H, H] -> [B, T, F], the class token first."""
-        patches = self.patch_embed["proj"](obs)  # [B, F, side, side]
-        class_token = self.cls_token.expand(len(obs), 1, VIT_WIDTH)
-        x = torch.cat([class_token, patches.flatten(2).mT.float()], dim=1)
-        x = x + self.positions(side=patches.shape[-1])
-        for block in self.blocks[:-1]:
-            x = block(x)
-        return x
-
-    def forward(self, obs: Tensor) -> Tensor:
-        """The representation is the class token, so the last block computes no other."""
-        class_token = self.blocks[-1](self.tokens(obs), keep=1)[:, 0]
-        return self.norm(class_token)
+    def batch(self, step: int) -> Tensor:
+        """uint8 [3 or 1, B, STACK, 84, 84]. The order depends on the seed and the epoch alone."""
+        epoch, index = divmod(step, self.batches)
+        if epoch != self.epoch:
+            order = np.random.default_rng([self.args.seed, epoch]).permutation(self.starts)
+            self.order = torch.as_tensor(order, device=self.frames.device)
+            self.epoch = epoch
+        first = index * self.args.batch_size
+        starts = self.order[first : first + self.args.batch_size]
+        rows = starts[:, None] + self.offsets[:, None]  # [3 or 1, B, STACK]
+        return self.frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-class InvertedResidual(nn.Module):
-    """Appendix C's block."""
-
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
-        super().__init__()
-        self.downsample: nn.Module = nn.Identity()
-        if stride > 1:
-            self.downsample = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1)
-        wide = 2 * inputs
-        self.conv = nn.Sequential(
-            nn.Conv2d(inputs, wide, kernel_size=1),
-            nn.BatchNorm2d(wide),
-            nn.ReLU(),
-            nn.Conv2d(wide, wide, kernel_size=3, stride=stride, padding=1, groups=wide),
-            nn.BatchNorm2d(wide),
-            nn.ReLU(),
-            nn.Conv2d(wide, outputs, kernel_size=1),
-            last_norm := nn.BatchNorm2d(outputs),
-        )
-        nn.init.zeros_(last_norm.weight)  # so that the block starts as its shortcut
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
-                if layer is not self.downsample:
-                    layer.weight.data *= 12**-0.25  # the authors' scale, for 12 blocks
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.downsample(x) + self.conv(x)
+# --- TOV-VICReg (Listing 1) ---
 
 
-class ResNet(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = nn.Sequential()
-        for inputs, outputs in itertools.pairwise([3, 64, 128, 256, 512]):
-            group = nn.Sequential(
-                InvertedResidual(inputs, outputs, stride=2),
-                InvertedResidual(outputs, outputs, stride=1),
-                InvertedResidual(outputs, outputs, stride=1),
-            )
-            self.layers.append(group)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.layers(obs).flatten(1)
+def mlp(*widths: int, bias: bool) -> nn.Sequential:
+    """Linear layers with BatchNorm and ReLU between them. The last never has a bias."""
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths[:-1]):
+        layers.extend([nn.Linear(inputs, outputs, bias=bias), nn.BatchNorm1d(outputs), nn.ReLU()])
+    return layers.append(nn.Linear(widths[-2], widths[-1], bias=False))
 
 
-def make_encoder(name: str | None, patch_size: int | None) -> tuple[nn.Module, int]:
-    """An encoder from [B, 3, 84, 84] in [0, 1] to [B, F], and its F."""
-    if name == "vit":
-        return ViT(PATCH_SIZE if patch_size is None else patch_size), FEATURES[name]
-    if name == "resnet":
-        return ResNet(), FEATURES[name]
-    if name == "nature":  # Mnih et al., 2015
-        nature = nn.Sequential(
-            nn.Conv2d(3, 32, kernel_size=8, stride=4),
-            nn.ReLU(),
-            nn.Conv2d(32, 64, kernel_size=4, stride=2),
-            nn.ReLU(),
-            nn.Conv2d(64, 64, kernel_size=3, stride=1),
-            nn.ReLU(),
-            nn.Flatten(),
-        )
-        return nature, FEATURES[name]
-    if name == "der":  # van Hasselt et al., 2019
-        der = nn.Sequential(
-            nn.Conv2d(3, 32, kernel_size=5, stride=5),
-            nn.ReLU(),
-            nn.Conv2d(32, 64, kernel_size=5, stride=5),
-            nn.ReLU(),
-            nn.Flatten(),
-        )
-        return der, FEATURES[name]
-    raise ValueError(f"make_encoder has no branch for {name!r}")
+class TOVVICReg(nn.Module):
+    """Also plain VICReg, which leaves out the neighbours and the order classifier.
 
-
-def encoder_label(args: Args) -> str:
-    """Completes --encoder and --patch-size, and names them: vit, vit10, resnet, ..."""
-    if args.encoder is None:
-        args.encoder = "vit"
-    if args.encoder == "vit" and args.patch_size is None:
-        args.patch_size = PATCH_SIZE
-    if args.patch_size and (args.encoder != "vit" or args.patch_size > 84):
-        raise ValueError("--patch-size needs --encoder vit, and is at most 84")
-    if args.patch_size in (None, PATCH_SIZE):
-        return args.encoder
-    return f"{args.encoder}{args.patch_size}"
-
-
-# --- Running the encoder: precision and memory ---
-
-RECOMPUTED_VIEWS = 256  # when recomputing, the images whose activations are held at once
-HEADROOM = 1.3  # a GPU's need for each byte of activations: views, weights and gaps take the rest
-
-
-def encode(encoder: nn.Module, views: Tensor, args: Args | None = None) -> Tensor:
-    """Representations [views, F] in float32. The default batch keeps 30 GB, or 4 if recomputed."""
-    if args is None:
-        args = Args()
-    precision = bf16(views) if args.bf16 else nullcontext()
-    can_recompute = isinstance(encoder, ViT) and len(views) > RECOMPUTED_VIEWS
-    with precision:
-        if can_recompute and recomputes(args, views.device):
-            parts = [recomputed(encoder, part) for part in views.split(RECOMPUTED_VIEWS)]
-            return torch.cat(parts).to(views.dtype)
-        return encoder(views).to(views.dtype)
-
-
-def recomputed(encoder: nn.Module, views: Tensor) -> Tensor:
-    """encoder(views), keeping no activations but DropPath's draws.
-
-    Drawing them again would need the generator's state, which a CUDA graph cannot read.
+    Every method has these parts: backbone, augment, forward, make_optimizer and step.
     """
-    keep_draws = partial(create_selective_checkpoint_contexts, [torch.ops.aten.bernoulli.p])
-    return checkpoint(
-        encoder, views, use_reentrant=False, preserve_rng_state=False, context_fn=keep_draws
-    )
+
+    def __init__(self, args: Args, encoder: nn.Module, features: int) -> None:
+        super().__init__()
+        self.args = args
+        self.temporal = args.ssl == "tov-vicreg"
+        self.backbone = encoder  # what encoder.pt keeps
+        self.projector = mlp(features, *EXPANDER_WIDTHS, bias=True)  # the expander
+        if self.temporal:  # one logit, as in the authors' code; Listing 1 says "Dx6"
+            self.temporal_order_predictor = nn.Sequential(nn.Linear(3 * features, 1))
+            orders = torch.tensor(list(itertools.permutations(range(3))))  # (0, 1, 2) comes first
+            self.permutations = nn.Buffer(orders, persistent=False)
+
+    def augment(self, stacks: Tensor) -> list[Tensor]:
+        """Listing 2, less its blur, which is too narrow to change a pixel."""
+        stack, *neighbours = stacks  # Listing 1's u, and its v and w
+        augmentation_1 = View(area=(0.08, 1.0))
+        augmentation_2 = View(area=(0.08, 1.0), solarize=0.2, level=120)
+        augmentation_3 = View(area=None)
+        views = [augmentation_1(stack), augmentation_2(stack)]
+        return views + [augmentation_3(neighbour) for neighbour in neighbours]
+
+    def order_loss(self, u: Tensor, p: Tensor) -> dict[str, Tensor]:
+        """Shuffles each sample's three representations, and asks whether it has.
+
+        u [B, 3, F] is Listing 1's c, not its u, and p [B] is its shuffle_indexes. Unshuffled, at
+        p = 0, the order is the stack, the previous one, the next. At p = 3 it is (1, 2, 0).
+        """
+        order = self.permutations[p]  # [B, 3]
+        shuffled = u.gather(dim=1, index=order[..., None].expand_as(u))
+        logits = self.temporal_order_predictor(shuffled.flatten(1))[:, 0]
+        is_shuffled = p > 0
+        return {
+            "temporal": temporal_loss(logits, is_shuffled),
+            "balanced_accuracy": balanced_accuracy(logits > 0, is_shuffled),
+        }
+
+    def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """The losses, and the first view's representations and embeddings."""
+        # 1. Compute the representations y of all views, in one pass.
+        y = encode(self.backbone, torch.cat(views), self.args)
+        y_a, y_b, *y_neighbours = y.chunk(len(views))
+
+        # 2. Compute the embeddings z of the stack's two views, each with its own batch statistics.
+        z_a = self.projector(y_a)
+        z_b = self.projector(y_b)
+
+        # 3. VICReg. Listing 1 sums the views' variance terms; the authors' code averages them.
+        invariance = invariance_term(z_a, z_b)
+        variance = (variance_term(z_a) + variance_term(z_b)) / 2
+        covariance = covariance_term(z_a) + covariance_term(z_b)
+        losses = {"invariance": invariance, "variance": variance, "covariance": covariance}
+        inv_coef, var_coef, cov_coef = self.args.weights
+        total = inv_coef * invariance + var_coef * variance + cov_coef * covariance
+
+        # 4. Temporal order verification: on representations, and an order for each sample.
+        if self.temporal:
+            p = torch.randint(len(self.permutations), (len(y_a),), device=y_a.device)
+            losses |= self.order_loss(torch.stack([y_a, *y_neighbours], dim=1), p)
+            total = total + self.args.temporal_weight * losses["temporal"]
+        return losses | {"total": total}, y_a, z_a
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return LARS(self.parameters())
+
+    def step(self, optimizer: torch.optim.Optimizer, epoch: Tensor) -> None:
+        # TOV-VICReg's code ends at 0, and VICReg's at a thousandth of the peak.
+        floor = 0.0 if self.temporal else 0.001 * self.args.peak_rate
+        optimizer.param_groups[0]["lr"] = scheduled_rate(self.args, epoch, floor)
+        optimizer.step()
 
 
-def recomputes(args: Args, device: torch.device) -> bool:
-    if args.encoder != "vit":  # a second pass would move the ResNet's batch statistics twice
-        return False
-    if args.recompute is not None:
-        return args.recompute
-    if device.type != "cuda":
-        return True
-    needed = HEADROOM * views_per_update(args) * bytes_per_view(args, device)
-    return needed > torch.cuda.get_device_properties(device).total_memory
+# --- The optimiser and its schedule. Rates are tensors, so that a CUDA graph follows them ---
 
 
-def bf16(x: Tensor) -> torch.autocast:
-    """Mixed precision, if x is on a GPU that has it."""
-    enabled = x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8
-    return torch.autocast("cuda", torch.bfloat16, enabled=enabled, cache_enabled=False)
+class LARS(torch.optim.Optimizer):
+    """Momentum, with each matrix's step scaled to its norm (You et al., 2017)."""
+
+    def __init__(self, parameters: Any, weight_decay: float = WEIGHT_DECAY) -> None:
+        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for w in group["params"]:
+            direction = w.grad
+            if w.ndim > 1:  # biases and norms get neither decay nor scaling
+                direction = direction.add(w, alpha=group["weight_decay"])
+                w_norm = w.norm()
+                d_norm = direction.norm()
+                trust = torch.where((w_norm > 0) & (d_norm > 0), LARS_TRUST * w_norm / d_norm, 1.0)
+                direction = direction * trust
+            if not self.state[w]:
+                self.state[w]["momentum"] = torch.zeros_like(w)
+            momentum = self.state[w]["momentum"]
+            momentum.mul_(LARS_MOMENTUM).add_(direction)
+            w -= group["lr"] * momentum
 
 
-def uses_bf16(args: Args, device: torch.device) -> bool:
-    return (
-        args.bf16 and device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
-    )
+def cosine(start: float, end: float, progress: Tensor) -> Tensor:
+    """Half a cosine, from `start` at progress 0 to `end` at 1."""
+    return end + (start - end) * (1 + torch.cos(math.pi * progress)) / 2
 
 
-def activations(args: Args) -> int:
-    """About how many numbers the encoder keeps for the backward pass of one image."""
-    if args.patch_size:  # which only the ViT has
-        tokens = 1 + (84 // args.patch_size) ** 2
-        return VIT_DEPTH * 16 * tokens * VIT_WIDTH  # a block keeps 16 times its input
-    return 6_000_000 if args.encoder == "resnet" else 50_000  # counted, and rounded up
+def scheduled_rate(args: Args, epoch: Tensor, floor: float = 0.0) -> Tensor:
+    """A linear warm-up from 0 to the peak, then a cosine to the floor."""
+    progress = epoch / args.epochs
+    rising = args.peak_rate * progress / WARM_UP
+    falling = cosine(args.peak_rate, floor, (progress - WARM_UP) / (1 - WARM_UP))
+    return torch.where(progress < WARM_UP, rising, falling)
 
 
-def views_per_update(args: Args) -> float:
-    """Those that need a gradient. DINO's eight small crops count as one and a half."""
-    more_than_two = {"tov-vicreg": 4, "dino": 3.5}
-    return args.batch_size * more_than_two.get(args.ssl, 2)
+# --- Agent ---
 
 
-def bytes_per_view(args: Args, device: torch.device) -> float:
-    return activations(args) * (2.3 if uses_bf16(args, device) else 4)  # norms stay in float32
+def make_method(args: Args) -> Any:
+    encoder, features = make_encoder(args.encoder, args.patch_size)
+    if args.ssl in ("tov-vicreg", "vicreg"):
+        return TOVVICReg(args, encoder, features)
+    if args.ssl == "moco":
+        return MoCo(args, encoder, features)
+    if args.ssl == "dino":
+        return DINO(args, encoder, features)
+    raise ValueError(f"make_method has no branch for {args.ssl!r}")
 
 
-def activation_bytes(args: Args, device: torch.device) -> int:
-    """About what the encoder keeps for the backward pass."""
-    views = views_per_update(args)
-    if recomputes(args, device):
-        views = min(views, RECOMPUTED_VIEWS)
-    return int(views * bytes_per_view(args, device))
+class Agent(nn.Module):
+    def __init__(self, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.method = make_method(args).to(device)
+        self.optimizer = self.method.make_optimizer()
+        self.optimizers = [self.optimizer]  # those that a checkpoint saves
+        forward = self.method.forward
+        self.loss_fn = torch.compile(forward, dynamic=False) if args.compile else forward
+
+    def update(self, stacks: Tensor, epoch: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """One step on Dataset.batch's stacks, at a fractional epoch."""
+        # 1. Augment, and compute the losses.
+        views = self.method.augment(stacks / 255)
+        losses, y, z = self.loss_fn(views)
+
+        # 2. Descend, on the method's own schedule.
+        self.optimizer.zero_grad()
+        losses["total"].backward()
+        self.method.step(self.optimizer, epoch)
+        return {name: loss.detach() for name, loss in losses.items()}, y.detach(), z.detach()
+
+
+# --- Training ---
+
+
+def main(args: Args | None = None) -> None:
+    args = args or tyro.cli(Args)
+    device = set_up(args)
+    name = args.games[0] if len(args.games) == 1 else f"{len(args.games)}-games"
+    with open_run(args, name, "encoder.pt", device) as run:
+        if run.saved.get("args", {}).get("bf16", args.bf16) != args.bf16:  # see FREE_FLAGS
+            sys.exit(f"error: in {run.folder}, --bf16 was {not args.bf16}; keep it")
+        metrics = run.saved.get("metrics", {})  # the latest value of each
+        files = run.saved.get("data_files")
+        if not run.finished:
+            data = same_data(run, device)
+            files = data.files
+            agent = Agent(args, device)
+            update = Graphed(agent.update, device, args.cudagraphs)  # on a GPU, one CUDA graph
+            if run.saved:
+                run.restore(agent)
+
+            total = args.epochs * data.batches
+            for step in run.steps(total, agent, data=data.checksum, metrics=metrics):
+                # 1. Learn.
+                stacks = data.batch(step)
+                epoch = step / data.batches
+                losses, y, z = update(stacks, epoch)
+
+                # 2. Measure.
+                is_last = step == total - 1
+                if step % 20 == 0 or is_last:
+                    latest = diagnostics(losses, y, z, rank=step % 200 == 0 or is_last)
+                    metrics |= latest
+                    rate = agent.optimizer.param_groups[0]["lr"]
+                    run.log(latest | {"charts/learning_rate": rate})
+                if step == 0 or run.every(data.batches):
+                    log_pictures(run, agent.method, stacks.to(device))
+
+            kept = agent.method.backbone
+            run.save(run.weights, weights=kept, method=args.ssl, metrics=metrics, data_files=files)
+        summary = f"Final loss {metrics['losses/total']:.4g}; the encoder is {run.weights}"
+        run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics, data_files=files)
 
 
 # --- MoCo v3 (Chen et al., 2021) ---
@@ -974,24 +854,17 @@ class DropPath(nn.Dropout):
 class DINOHead(nn.Module):
     """The widths are those of DINO's code. weight_g is trained: Table 3 does not normalise it."""
 
-    def __init__(
-        self, inputs: int, hidden: int = 2048, narrow: int = 256, out: int = DINO_OUTPUTS
-    ) -> None:
+    def __init__(self, inputs: int, hidden: int = 2048, narrow: int = 256) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(
-            nn.Linear(inputs, hidden),
-            nn.GELU(),
-            nn.Linear(hidden, hidden),
-            nn.GELU(),
-            nn.Linear(hidden, narrow),
-        )
+        self.mlp = nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, hidden))
+        self.mlp.extend([nn.GELU(), nn.Linear(hidden, narrow)])
         for layer in self.mlp:
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=0.02)
                 nn.init.zeros_(layer.bias)
-        self.last_layer = nn.ParameterDict(  # weight normalisation: each row's length and direction
-            {"weight_g": torch.ones(out, 1), "weight_v": nn.Linear(narrow, out).weight}
-        )
+        self.last_layer = nn.ParameterDict()  # weight norm: each row's length and direction
+        self.last_layer["weight_g"] = torch.ones(DINO_OUTPUTS, 1)
+        self.last_layer["weight_v"] = nn.Linear(narrow, DINO_OUTPUTS).weight
 
     def forward(self, y: Tensor) -> Tensor:
         weight = self.last_layer["weight_g"] * F.normalize(self.last_layer["weight_v"], dim=1)
@@ -1071,8 +944,7 @@ class DINO(nn.Module):
             optimizer.state[w]["step"] *= thawed  # Adam's bias correction starts at the thaw
 
         # 3. The teacher follows the student.
-        teacher = self.backbone
-        move_toward(teacher, self.student, tau=1 - momentum)
+        move_toward(self.backbone, self.student, tau=1 - momentum)
         move_toward(self.teacher_head, self.head, tau=1 - momentum)
 
 
@@ -1084,110 +956,34 @@ def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
 # --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
 
 
-class Dataset:
-    """Every frame once, as uint8: on the GPU if they fit beside the work, or else on the host."""
-
-    def __init__(self, args: Args, device: torch.device) -> None:
-        self.sources = find_sources(args)
-        self.batch_size = args.batch_size
-        self.seed = args.seed
-
-        precision = "bfloat16" if uses_bf16(args, device) else "float32"
-        print(f"The encoder runs in {precision}")
-        if recomputes(args, device) and views_per_update(args) > RECOMPUTED_VIEWS:
-            print("It recomputes its activations, to save memory")
-        work = activation_bytes(args, device)
-        if device.type == "cuda" and work > memory_of(device):
-            print(
-                "--bf16, or for the ViT --recompute True, fits a batch into less", file=sys.stderr
-            )
-        require_memory(work, device, "--batch-size")
-
-        rows = sum(count for _, count in self.sources)
-        size = rows * 84 * 84
-        if device.type == "cpu":  # one memory holds both
-            require_memory(size + work, device, "--max-frames and --batch-size")
-        else:
-            if size + HEADROOM * work > memory_of(device):
-                device = torch.device("cpu")
-            require_memory(size, device, "--max-frames")
-        self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
-
-        # Where each stack begins, counted from a sample's first row.
-        firsts = [0]
-        if args.ssl == "tov-vicreg":  # the stack, the previous one and the next
-            firsts = [args.neighbour_distance, 0, 2 * args.neighbour_distance]
-        self.offsets = (torch.tensor(firsts)[:, None] + torch.arange(STACK)).to(device)
-
-    def load(self) -> None:
-        span = int(self.offsets.max()) + 1  # the rows of one sample
-        starts = []
-        at = 0
-        for read, rows in self.sources:
-            starts.append(at + read(self.frames[at : at + rows], span))
-            print(f"{read.args[0]}: {len(starts[-1]):,} samples from {rows:,} rows")
-            at += rows
-        self.starts = np.concatenate(starts)
-        self.files = [str(read.args[0]) for read, _ in self.sources if read.func is read_frames]
-        some_frames = self.frames[::997].cpu().numpy()  # enough to notice other data
-        self.checksum = zlib.crc32(self.starts.tobytes() + some_frames.tobytes())
-        self.batches = len(self.starts) // self.batch_size  # in an epoch
-        self.epoch = -1  # for which self.order holds
-        print(f"{len(self.starts):,} samples in all, on the {self.frames.device.type}")
-        if not self.batches:
-            sys.exit("error: that is less than a batch; raise --max-frames or lower --batch-size")
-
-    def load_as_first_read(self, run: "Run") -> None:
-        """The oldest runs took 501 for the last checkpoint, and ignored a ring's write position."""
-        self.sources = find_sources(run.args, corrected=False)
-        rows = sum(count for _, count in self.sources)
-        if rows != len(self.frames):
-            self.frames = self.frames.new_empty(rows, 84, 84)
-        self.load()
-        if self.checksum != run.saved["data"]:
-            sys.exit(f"error: the data has changed since {run.folder} began; change --run-dir")
-        print("warning: this run goes on with misread data; a new run would not", file=sys.stderr)
-
-    def batch(self, step: int) -> Tensor:
-        """uint8 [3 or 1, B, STACK, 84, 84]. The order depends on the seed and the epoch alone."""
-        epoch, index = divmod(step, self.batches)
-        if epoch != self.epoch:
-            order = np.random.default_rng([self.seed, epoch]).permutation(self.starts)
-            self.order = torch.as_tensor(order, device=self.frames.device)
-            self.epoch = epoch
-        first = index * self.batch_size
-        starts = self.order[first : first + self.batch_size]
-        rows = starts[:, None] + self.offsets[:, None]  # [3 or 1, B, STACK]
-        return self.frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
-
-def find_sources(args: Args, corrected: bool = True) -> list[tuple[partial, int]]:
-    """For each file or game, the function that reads it and the rows to read."""
-    assert args.max_frames is not None
+def find_sources(args: Any, corrected: bool) -> dict[Any, int]:
+    """The rows to take from each file or, without --data, from each game."""
     if not args.data:
-        return [(partial(play_at_random, game, args.seed), args.max_frames) for game in args.games]
+        return dict.fromkeys(args.games, args.max_frames)
     found = list_data(args.data)
-    if not found:
-        sys.exit(f"error: {no_data(args.data)}")
     paths = []
     for game in args.games:
         files = found.get(game, {})
-        order = in_time_order(files) if corrected else sorted(files)
-        if args.checkpoints:
-            numbers = set(args.checkpoints)
-        elif 25 in files:  # the authors' choice: early, middle and late play
-            numbers = {1, 25, order[-1]} & files.keys()
-        else:
-            numbers = set(order) or {0}
-        for number in sorted(numbers):
-            if number not in files:
-                sys.exit(
-                    f"error: there is no {args.data / game / f'observation_{number}.gz'}; the"
-                    f" checkpoints of {game} are {sorted(files)}. Change --games or --checkpoints"
-                )
-            paths.append(files[number])
-    read = partial(read_frames, ring=corrected)
-    return [(partial(read, path), min(valid_rows(path), args.max_frames)) for path in paths]
+        numbers = args.checkpoints or (in_time_order(files) if corrected else sorted(files))
+        if not args.checkpoints and 25 in files:  # the authors' choice: early, middle and late play
+            numbers = {1, 25, numbers[-1]} & files.keys()
+        if not files or set(numbers) - files.keys():
+            problem = f"the checkpoints of {game} in {args.data} are {sorted(files)}"
+            sys.exit(f"error: {problem}; change --games or --checkpoints")
+        paths += [files[number] for number in sorted(numbers)]
+    return {path: min(valid_rows(path), args.max_frames) for path in paths}
+
+
+def same_data(run: "Run", device: torch.device) -> Dataset:
+    """The oldest runs took 501 for the last checkpoint, and ignored a ring's write position."""
+    for corrected in True, False:
+        data = Dataset(run.args, device, corrected)
+        if run.saved.get("data", data.checksum) == data.checksum:
+            if not corrected:
+                say("warning: this run goes on with misread data; a new run would not\n")
+            return data
+        del data  # before its memory is needed again
+    sys.exit(f"error: the data has changed since {run.folder} began; change --run-dir")
 
 
 def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
@@ -1196,7 +992,7 @@ def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
     frame, _ = env.reset(seed=seed)
     env.action_space.seed(seed)
     terminal = np.zeros(len(out), bool)
-    for row in tqdm(range(len(out)), f"no --data: playing {game} at random", mininterval=1):
+    for row in progress(range(len(out)), f"no --data: playing {game} at random"):
         out[row] = torch.from_numpy(frame)
         frame, _, terminated, truncated, _ = env.step(env.action_space.sample())
         if terminated or truncated:
@@ -1205,37 +1001,35 @@ def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
     return whole_spans(np.zeros_like(terminal), terminal, span)
 
 
-DATA_FILES = ("observation_*.gz", "$store$_observation_ckpt.*.gz")  # as renamed, and the original
+def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
+    """A whole game in grey 84x84 frames, with the minimal action set and unclipped rewards."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    rules: dict = {"repeat_action_probability": sticky, "max_num_frames_per_episode": MAX_FRAMES}
+    screen: dict = {"frameskip": 1, "obs_type": "grayscale", "render_mode": "rgb_array"}
+    env = gym.make(f"ALE/{game_name(env_id)}-v5", **rules, **screen)
+    has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+    return gym.wrappers.AtariPreprocessing(env, NOOP_MAX if has_noop else 0, FRAME_SKIP)
+
+
+DATA_FILE = r"(?:observation_|\$store\$_observation_ckpt\.)(\d+)\.gz"  # renamed, and the original
 SGI_NUMBERS = {101, 201, 301, 401, 501}  # SGI's download script: checkpoint 1 of runs 1 to 5
+NO_DATA = "holds no <Game>/observation_<N>.gz, nor <Game>/<run>/replay_logs; see docs/data.md"
 
 
 def list_data(data: Path) -> dict[str, dict[int, Path]]:
-    """Each game's observation files by checkpoint, in either layout; of several runs, the first.
-
-    `data` is a folder of games, or any folder within one game.
-    """
+    """Each game's observation files by checkpoint, in either layout; of several runs, the first."""
     folders: dict[Path, dict[int, Path]] = {}
-    for name, depth in itertools.product(
-        DATA_FILES, ["", "*/", "*/replay_logs/", "*/*/replay_logs/"]
-    ):
-        for path in sorted(data.glob(depth + name)):
-            if number := re.search(r"[._](\d+)\.gz$", path.name):
+    for depth in "", "*/", "*/replay_logs/", "*/*/replay_logs/":  # `data` may be within a game
+        for path in sorted(data.glob(f"{depth}*observation_*.gz")):
+            if match := re.fullmatch(DATA_FILE, path.name):
                 files = folders.setdefault(game_folder(path), {})
                 if all(other.parent == path.parent for other in files.values()):
-                    files[int(number[1])] = path
-
-    found = {}
+                    files[int(match[1])] = path
     names = [as_game(folder.name) or folder.name for folder in folders]
-    for name, (folder, files) in zip(names, folders.items(), strict=True):
-        is_unique = names.count(name) == 1  # Pong and pong-v2 each go by their own spelling
-        found[name if is_unique else os.path.relpath(folder, data)] = files
-    return found
-
-
-def as_game(text: str) -> str | None:
-    with suppress(ValueError):
-        return game_name(text)
-    return None
+    return {  # Pong and pong-v2, side by side, each go by their own spelling
+        name if names.count(name) == 1 else os.path.relpath(folder, data): files
+        for name, (folder, files) in zip(names, folders.items(), strict=True)
+    }
 
 
 def game_folder(observations: Path) -> Path:
@@ -1247,32 +1041,20 @@ def game_folder(observations: Path) -> Path:
     return run.parent if run.name.isdigit() or as_game(run.parent.name) else run
 
 
+def as_game(text: str) -> str | None:
+    with suppress(ValueError):
+        return game_name(text)
+    return None
+
+
 def data_name(text: str, found: dict[str, Any]) -> str:
     """What list_data calls a folder, from its own name or from any spelling of its game."""
-    name = text.strip().rstrip("/")
-    if text in found or name in found:
-        return text if text in found else name
-    try:
-        return game_name(name)
-    except ValueError as error:
-        if not found:
-            raise
-        raise ValueError(f"{error}, and --data holds {', '.join(found)}") from None
-
-
-def no_data(data: Path) -> str:
-    """Why list_data found nothing, and the folders further down in which it would."""
-    for depth in range(2, 7):
-        paths = [path for name in DATA_FILES for path in data.glob("*/" * depth + name)]
-        folders = {data / os.path.relpath(game_folder(path).parent, data) for path in paths}
-        if choices := " or ".join(sorted(shlex.quote(str(folder)) for folder in folders)):
-            return f"the games are further down than {data}; give --data {choices}"
-    if data.is_file():
-        return f"--data takes a folder, such as {data.parent}, and {data} is a file"
-    return (
-        f"{data} holds no <Game>/observation_<N>.gz, nor original DQN Replay files;"
-        " rainbow_vit_atari.py --save-replay makes data, and benchmark/import_frames.py converts it"
-    )
+    for name in text, text.strip().rstrip("/"):
+        if name in found:
+            return name
+    if found and not as_game(text):
+        raise ValueError(f"--data holds {', '.join(found)}, and not {text!r}")
+    return game_name(text)
 
 
 def in_time_order(files: dict[int, Path]) -> list[int]:
@@ -1292,11 +1074,7 @@ def unpack(path: Path) -> Iterator[gzip.GzipFile]:
     try:
         with gzip.open(path) as file:
             yield file
-    except FileNotFoundError:
-        sys.exit(f"error: there is no {path}, which this script needs")
-    except (EOFError, zlib.error) as error:
-        sys.exit(f"error: {path} is damaged; replace it ({error})")
-    except (OSError, ValueError, TypeError, SyntaxError, TokenError) as error:
+    except Exception as error:  # numpy's header alone can fail in four ways
         sys.exit(f"error: cannot read {path} as DQN Replay data, a gzipped .npy ({error})")
 
 
@@ -1350,7 +1128,7 @@ def read_frames(observations: Path, out: Tensor, span: int, ring: bool = True) -
         if ring and added and added > capacity:
             # With 80 rows written to a ring of 60, row 19 is the newest and row 20 the oldest.
             terminal |= np.arange(len(out)) == (added - 1) % capacity
-        for at in tqdm(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
+        for at in progress(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
             rows = slice(at, at + 1000)
             chunk = np.empty(out[rows].shape, np.uint8)
             if file.readinto(chunk.data.cast("B")) < chunk.size:
@@ -1381,20 +1159,72 @@ def game_name(text: str) -> str:
     return games[key]
 
 
-def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """A whole game in grey 84x84 frames, with the minimal action set and unclipped rewards."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    env = gym.make(
-        f"ALE/{game_name(env_id)}-v5",
-        frameskip=1,
-        repeat_action_probability=sticky,
-        max_num_frames_per_episode=MAX_FRAMES,
-        obs_type="grayscale",
-        render_mode="rgb_array",
-    )
-    has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
-    noop_max = NOOP_MAX if has_noop else 0
-    return gym.wrappers.AtariPreprocessing(env, noop_max=noop_max, frame_skip=FRAME_SKIP)
+# --- Precision and memory ---
+
+RECOMPUTED_VIEWS = 256  # when recomputing, the images whose activations are held at once
+HEADROOM = 1.3  # a GPU's need for each byte of activations: views, weights and gaps take the rest
+
+
+def encode(encoder: nn.Module, views: Tensor, args: Args) -> Tensor:
+    """encoder(views) in float32. The default batch keeps 30 GB, or 4 if recomputed."""
+    mixed = uses_bf16(args, views.device)
+    with torch.autocast("cuda", torch.bfloat16, enabled=mixed, cache_enabled=False):
+        if len(views) <= RECOMPUTED_VIEWS or not recomputes(args, views.device):
+            return encoder(views).to(views.dtype)
+        # DropPath's draws are kept: a CUDA graph cannot read the generator's state to repeat them.
+        keep_draws = partial(create_selective_checkpoint_contexts, [torch.ops.aten.bernoulli.p])
+        twice = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+        parts = [twice(encoder, x, context_fn=keep_draws) for x in views.split(RECOMPUTED_VIEWS)]
+        return torch.cat(parts).to(views.dtype)
+
+
+def uses_bf16(args: Args, device: torch.device) -> bool:
+    asked = args.bf16 and device.type == "cuda"
+    return asked and torch.cuda.get_device_properties(device).major >= 8
+
+
+def views_per_update(args: Args) -> float:
+    """Those that need a gradient. DINO's eight small crops count as one and a half."""
+    more_than_two = {"tov-vicreg": 4, "dino": 3.5}
+    return args.batch_size * more_than_two.get(args.ssl, 2)
+
+
+def activations(args: Args) -> int:
+    """About how many numbers the encoder keeps for the backward pass of one image."""
+    if args.patch_size:  # each of the ViT's blocks keeps 16 times its input
+        return VIT_DEPTH * 16 * (1 + (84 // args.patch_size) ** 2) * VIT_WIDTH
+    return 6_000_000 if args.encoder == "resnet" else 50_000  # counted, and rounded up
+
+
+def bytes_per_view(args: Args, device: torch.device) -> float:
+    return activations(args) * (2.3 if uses_bf16(args, device) else 4)  # norms stay in float32
+
+
+def recomputes(args: Args, device: torch.device) -> bool:
+    if args.encoder != "vit":  # a second pass would move the ResNet's batch statistics twice
+        return False
+    if args.recompute is not None:
+        return args.recompute
+    if device.type != "cuda":
+        return True
+    needed = HEADROOM * views_per_update(args) * bytes_per_view(args, device)
+    return needed > torch.cuda.get_device_properties(device).total_memory
+
+
+def allocate_frames(rows: int, args: Args, device: torch.device) -> Tensor:
+    views = views_per_update(args)
+    if recomputes(args, device):
+        views = min(views, RECOMPUTED_VIEWS)
+    work = views * bytes_per_view(args, device)
+    print(f"Encoder in bfloat16: {uses_bf16(args, device)}; recomputed: {recomputes(args, device)}")
+    require_memory(work, device, "--batch-size")
+    size = rows * 84 * 84
+    if device.type == "cpu":  # one memory holds both
+        size += int(work)
+    elif size + HEADROOM * work > 0.9 * torch.cuda.mem_get_info()[0]:
+        device = torch.device("cpu")
+    require_memory(size, device, "--max-frames or --batch-size")
+    return torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
 
 
 # --- Diagnostics ---
@@ -1427,19 +1257,6 @@ def balanced_accuracy(predictions: Tensor, labels: Tensor) -> Tensor:
     return recalls.sum() / classes.any(dim=1).sum()
 
 
-@torch.no_grad()
-def views_and_attention(method: Any, stacks: Tensor) -> dict[str, Tensor]:
-    """Eight samples, above a row for each view, and above a row for each attention head."""
-    stacks = stacks[:, :8] / 255
-    samples = stacks[0]
-    views = [F.interpolate(view[: len(samples)], size=84) for view in method.augment(stacks)]
-    pictures = {"views": torch.cat([samples, *views])}
-    if isinstance(method.backbone, ViT):
-        maps = attention_maps(method.backbone, samples).transpose(0, 1).reshape(-1, 1, 84, 84)
-        pictures["attention"] = torch.cat([samples, maps.expand(-1, 3, 84, 84)])
-    return pictures
-
-
 def class_attention(vit: Any, obs: Tensor) -> Tensor:
     """The class token's attention to each patch in the last block: [B, heads, patches]."""
     q, k, _ = vit.blocks[-1].qkv(vit.tokens(obs))
@@ -1458,133 +1275,113 @@ def attention_maps(vit: Any, obs: Tensor) -> Tensor:
     return F.pad(F.interpolate(maps, scale_factor=patch), (0, unseen, 0, unseen))
 
 
-def log_pictures(run: "Run", pictures: dict[str, Tensor]) -> None:
-    with writing(run.folder):
-        for tag, images in pictures.items():
-            run.writer.add_images(f"images/{tag}", images.clamp(0, 1), run.step)
+@torch.no_grad()
+def log_pictures(run: "Run", method: Any, stacks: Tensor) -> None:
+    """Eight samples, above a row for each view, and above a row for each attention head."""
+    run.folder.mkdir(parents=True, exist_ok=True)  # as in Run.log
+    stacks = stacks[:, :8] / 255
+    samples = stacks[0]
+    views = [F.interpolate(view[: len(samples)], size=84) for view in method.augment(stacks)]
+    run.writer.add_images("images/views", torch.cat([samples, *views]).clamp(0, 1), run.step)
+    if isinstance(method.backbone, ViT):
+        maps = attention_maps(method.backbone, samples).transpose(0, 1).reshape(-1, 1, 84, 84)
+        pictures = torch.cat([samples, maps.expand(-1, 3, 84, 84)])
+        run.writer.add_images("images/attention", pictures, run.step)
 
 
 # --- Checking the flags ---
 
+# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
+FREE_FLAGS += r"|recompute|bf16"  # main compares --bf16, which the oldest runs did not record
+
+
+def encoder_label(args: Args) -> str:
+    """Completes --encoder and --patch-size, and names them: vit, vit10, resnet, ..."""
+    require(args, "patch_size", least=1, most=84)
+    args.encoder = args.encoder or "vit"
+    if args.encoder != "vit" and args.patch_size:
+        raise ValueError("--patch-size needs --encoder vit")
+    if args.encoder == "vit" and args.patch_size is None:
+        args.patch_size = PATCH_SIZE
+    return args.encoder if args.patch_size in (None, PATCH_SIZE) else f"vit{args.patch_size}"
+
 
 def check_args(args: Args) -> None:
     """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
-    require_positive(args, "epochs", "batch_size", "learning_rate", "neighbour_distance")
-    require_positive(args, "patch_size", "max_frames", "checkpoint_every")
-    require_positive(args, "invariance_weight", "variance_weight", or_zero=True)
-    require_positive(args, "covariance_weight", "temporal_weight", "seed", or_zero=True)
-
+    require(args, "invariance_weight", "variance_weight", "covariance_weight", least=0)
+    require(args, "temporal_weight", "seed", least=0)
+    require(args, "learning_rate", least=1e-12)
+    require(args, "epochs", "neighbour_distance", "max_frames", "checkpoint_every", least=1)
+    require(args, "batch_size", least=2)  # for batch statistics
     args.run_dir = as_path(args.run_dir)
     args.data = as_path(args.data)
     label = encoder_label(args)
-    if not args.exp_name:
-        args.exp_name = f"pretrain-{label}-{args.ssl}"
+    args.exp_name = args.exp_name or f"pretrain-{label}-{args.ssl}"
     found = list_data(args.data) if args.data else {}
-    if args.data and not found and not args.games:
-        raise ValueError(no_data(args.data))
+    if args.data and not found:
+        raise ValueError(f"{args.data} {NO_DATA}")
     texts = [part for text in args.games for part in ([text] if text in found else text.split(","))]
     games = {data_name(text, found) for text in texts if text}
     args.games = tuple(sorted(games or found or PAPER_GAMES))
     args.checkpoints = tuple(sorted(set(args.checkpoints)))
-
     if args.checkpoints and not args.data:
         raise ValueError("--checkpoints needs --data")
     if args.ssl == "dino" and (args.patch_size is None or args.patch_size > DINO_LOCAL_SIZE):
         raise ValueError("DINO's 36x36 crops need --encoder vit, with patches of at most 36")
     if args.recompute and args.encoder != "vit":
         raise ValueError("--recompute needs --encoder vit")
-    if args.batch_size < 2:
-        raise ValueError("--batch-size must be at least 2, for batch statistics")
 
 
-def parse_flags() -> Args:
-    """Reads the command line. A command, unlike a caller of main, wants no tracebacks."""
+# --- The same in every script: the device, CUDA graphs and the run folder ---
 
-    def thread_failed(failure: threading.ExceptHookArgs) -> None:
-        if not isinstance(failure.exc_value, OSError):  # TensorBoard passes those on to Run
-            threading.__excepthook__(failure)
-
-    threading.excepthook = thread_failed
-    signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))
-    return tyro.cli(Args)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+SCRIPT = Path(__file__).stem
+SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
+FORMAT = 1  # of every file written
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
+CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pytorch.org/whl/cu126'
 
 
 def as_path(value: Any) -> Any:
-    """Saved flags hold their paths as text. None stays None."""
-    return None if value is None else Path(os.path.expanduser(value))
+    return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
 
 
-def require_positive(args: Args, *names: str, or_zero: bool = False, most: int = 2**31 - 1) -> None:
-    """Refuses a flag outside (0, most], or [0, most]. One that is None passes."""
+def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
     for name in names:
-        value = getattr(args, name)
-        if value is None or 0 < value <= most or (or_zero and value == 0):
-            continue
-        bracket = "[" if or_zero else "("
-        raise ValueError(f"{flag(name)} must be in {bracket}0, {most}]")
-
-
-# --- Plumbing, the same in every script: the device and CUDA graphs ---
-
-
-def gpu_problem() -> str:
-    """Why the GPU cannot be used, and the cure. Empty if it can, or if there is none."""
-    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
-        return "This PyTorch was built without CUDA. Install one of its CUDA builds."
-    try:
-        if torch.cuda.device_count() > 0:  # it counts even a card whose driver is too old
-            torch.ones(1, device="cuda").item()
-    except RuntimeError as error:
-        return (
-            f"{str(error).splitlines()[0]}\nAn old driver, or 'no kernel image', needs a PyTorch"
-            " built for it. The CUDA 12.6 build serves drivers from 525 on, and a V100 or P100."
-        )
-    return ""
+        if getattr(args, name) is not None and not least <= getattr(args, name) <= most:
+            raise ValueError(f"--{name.replace('_', '-')} must be at least {least}, at most {most}")
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks and tunes the device."""
+    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
     torch.manual_seed(args.seed)
-    if args.cuda and (problem := gpu_problem()):
-        if torch.cuda.is_available():
-            sys.exit(f"error: the GPU cannot be used; mend it, or pass --no-cuda.\n{problem}")
-        rule = "!" * 80
-        warning = "WARNING: the GPU cannot be used, so this runs on the CPU, many times slower."
-        print(rule, warning, problem, rule, sep="\n", file=sys.stderr)
-
-    if args.cuda and torch.cuda.is_available():
-        torch.backends.cudnn.deterministic = args.torch_deterministic
-        torch.backends.cudnn.benchmark = not args.torch_deterministic
-        torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
-        torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
-        return torch.device("cuda")
-
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory: the next update needs it again
-        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    return torch.device("cpu")
-
-
-def memory_of(device: torch.device) -> float:
-    """The bytes that data may take on a device, leaving some for the work."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return 0.9 * (torch.cuda.mem_get_info()[0] + cached)
-    return 0.9 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
+    driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
+    present = torch.cuda.device_count() if torch.backends.cuda.is_built() else driver
+    if not args.cuda or not (present or granted):
+        if sys.platform == "linux":  # keep freed memory: the next update needs it again
+            ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        return torch.device("cpu")
+    try:
+        torch.ones(1, device="cuda").item()
+    except (AssertionError, RuntimeError) as error:
+        cure = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
+        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{cure}")
+    torch.cuda.empty_cache()  # of an earlier run in this process, which would count as taken
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.backends.cudnn.benchmark = not args.torch_deterministic
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
+    return torch.device("cuda")
 
 
-def require_memory(size: int, device: torch.device, flags: str) -> None:
+def require_memory(size: float, device: torch.device, flags: str) -> None:
     """Announces what fits too, since a cluster's own limit kills without a word."""
-    room = memory_of(device)
-    if size > room:
-        sys.exit(
-            f"error: this needs {size / 1e9:.1f} GB and the {device.type} has room for"
-            f" {room / 1e9:.1f}; lower {flags}, or find more memory"
-        )
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > 0.9 * (torch.cuda.mem_get_info()[0] if device.type == "cuda" else host):
+        sys.exit(f"error: {size / 1e9:.1f} GB do not fit on the {device.type}; lower {flags}")
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
@@ -1599,11 +1396,17 @@ class Graphed:
         self.function = function
         self.device = device
         self.stream = torch.cuda.Stream() if enabled and device.type == "cuda" else None
-        self.inputs: list[Tensor] = []
+        self.inputs: list[Tensor] = []  # a graph always reads the same tensors
         self.calls = 0
 
     def __call__(self, *values: Any) -> Any:
-        self.copy_in([torch.as_tensor(value) for value in values])
+        tensors = [torch.as_tensor(value) for value in values]
+        if [(x.shape, x.dtype) for x in tensors] != [(x.shape, x.dtype) for x in self.inputs]:
+            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
+            self.calls = 0
+        for fixed, x in zip(self.inputs, tensors, strict=True):  # a pinned copy does not wait
+            fixed.copy_(x.pin_memory() if fixed.is_cuda and x.is_cpu else x, non_blocking=True)
+
         self.calls += 1
         if self.stream is None:
             return self.function(*self.inputs)
@@ -1624,252 +1427,107 @@ class Graphed:
         self.graph.replay()
         return self.outputs
 
-    def copy_in(self, tensors: list[Tensor]) -> None:
-        """A graph reads fixed tensors. A value that they cannot hold (0.5 after 0) starts anew."""
-        fits = len(tensors) == len(self.inputs) and all(
-            x.shape == fixed.shape and torch.promote_types(x.dtype, fixed.dtype) == fixed.dtype
-            for fixed, x in zip(self.inputs, tensors, strict=True)
-        )
-        if not fits:
-            self.inputs = [torch.empty_like(x, device=self.device) for x in tensors]
-            self.calls = 0
-        for fixed, x in zip(self.inputs, tensors, strict=True):
-            if fixed.is_cuda and x.is_cpu:
-                x = x.pin_memory()  # so that the copy does not wait for the GPU
-            fixed.copy_(x, non_blocking=True)
+
+def say(text: str) -> None:
+    with suppress(OSError):  # a closed terminal or pipe must not keep a run from saving
+        print(text, end="", file=sys.stderr, flush=True)
 
 
-# --- Plumbing, the same in every script: files and the run folder ---
-
-SCRIPT = Path(__file__).stem
-SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
-FORMAT = 1  # of every file written
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
-FREE_FLAGS = (
-    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
-    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+"
-)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+def progress(items: Any, name: str, **options: Any) -> tqdm:
+    options["mininterval"] = 1 if sys.stderr.isatty() else 60  # in a log, each refresh is a line
+    stream = SimpleNamespace(write=say, fileno=sys.stderr.fileno, encoding=sys.stderr.encoding)
+    return tqdm(items, name, file=stream, dynamic_ncols=True, miniters=0, smoothing=0.9, **options)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with writing(path):
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        sys.exit(f"error: {path} is not a file")
-    if not os.access(path, os.R_OK):
-        sys.exit(f"error: you have no permission to read {path}")
     try:
-        saved = dict(torch.load(path, "cpu", weights_only=True))
+        with path.open("rb") as file:  # torch.save writes a zip, but torch.load checks no CRC
+            if file.read(2) in (b"", b"PK") and zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile
+        return dict(torch.load(path, "cpu", weights_only=True))
+    except zipfile.BadZipFile:
+        sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
+    except (OSError, ImportError) as error:
+        sys.exit(f"error: cannot read {path} ({error})")
     except Exception:  # torch.load has no error type of its own
-        with path.open("rb") as file:  # torch.save writes a zip archive
-            cut_short = file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file)
-        if cut_short:
-            sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
-        sys.exit(
-            f"error: {path} is not a dictionary of tensors that loads safely, like a state_dict"
-        )
-    if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
-        sys.exit(f"error: {path} has format {saved['format']}; it needs a newer {SCRIPT}.py")
-    return saved
-
-
-def make_folder(folder: Path, what: str, option: str) -> None:
-    try:
-        for path in folder, *folder.parents:
-            if path.is_symlink() and not path.exists():
-                sys.exit(f"error: {path} links to the missing {path.readlink()}; make that folder")
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"error: cannot write {what} ({error}); change {option}")
-
-
-def new_folder(name: str) -> Path:
-    """runs/{name}__{time}, waiting for a second that no other run has taken."""
-    make_folder(Path("runs"), "the run folder", "--run-dir")
-    name = name.replace("/", "-").replace("\\", "-")
-    while True:
-        folder = Path("runs", f"{name}__{int(time.time())}")
-        with suppress(FileExistsError):
-            folder.mkdir()
-            return folder
-        time.sleep(0.2)
+        sys.exit(f"error: {path} is not a dictionary of tensors that loads safely")
 
 
 def flags_of(args: Args) -> dict[str, Any]:
-    """The flags as they are saved: paths become text, and tuples lists."""
-    return json.loads(json.dumps(asdict(args), default=str))
+    return json.loads(json.dumps(asdict(args), default=str))  # paths become text
 
 
-def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [
-        f"{flag(name)} was {value}"
-        for name, value in before.items()
-        if value != now.get(name) and not re.fullmatch(FREE_FLAGS, name)
-    ]
-
-
-def markdown_table(flags: dict[str, Any]) -> str:
-    escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
-    rows = [f"|{name}|{str(value).translate(escapes)}|" for name, value in flags.items()]
-    return "\n".join(["|flag|value|", "|-|-|", *rows])
-
-
-def start_tracking(args: Args, run_id: str) -> Any:
-    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
-    try:
-        import wandb
-    except ModuleNotFoundError:
-        sys.exit("error: --track needs Weights & Biases; pip install wandb")
-    try:
-        return wandb.init(
-            project=args.wandb_project_name,
-            entity=args.wandb_entity,
-            name=f"{args.exp_name}__{args.seed}",
-            config=flags_of(args),
-            id=run_id,
-            resume="allow",
-            allow_val_change=True,
-            sync_tensorboard=True,
-        )
-    except wandb.Error as error:
-        sys.exit(f"error: --track cannot start ({error}); WANDB_MODE=offline needs no server")
+def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
+    """What an earlier start of this same run saved, if anything. Another run is refused."""
+    if not path.exists() and not path.with_name("results.json").exists():
+        return {}
+    saved = load(path) if path.exists() else {}
+    if saved.get("script") != SCRIPT or saved["format"] > FORMAT:
+        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can go on with")
+    known = Args(**{name: value for name, value in flags.items() if name in saved["args"]})
+    before = flags_of(known) | saved["args"]  # a flag gained since then had its default
+    changed = [x for x in before if before[x] != flags.get(x) and not re.fullmatch(FREE_FLAGS, x)]
+    if were := ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed):
+        sys.exit(f"error: in {path.parent}, {were}; keep it or change --run-dir")
+    if saved.setdefault("script_sha256", [None])[-1] != SCRIPT_SHA256:
+        say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
+        saved["script_sha256"].append(SCRIPT_SHA256)
+    return saved
 
 
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
 
-    def __init__(self, args: Args, name: str, device: torch.device, weights: str) -> None:
+    def __init__(self, args: Args, name: str, weights: Path, device: torch.device) -> None:
         self.args = args
-        self.name = name
-        self.flags = flags_of(args)
-        self.gpu = device.type == "cuda"
-        self.device_name = torch.cuda.get_device_name() if self.gpu else "cpu"
-        self.training = False
-        self.signal = 0  # the number of the one that asked for a stop
-        self.handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
-        self.resources = ExitStack()  # gives back the lock, the tracking and those handlers
-        with self.resources:
-            self.open_folder(weights)
-            self.open_curves()
-            for number, handler in self.handlers.items():
-                signal.signal(number, self.stop)
-                self.resources.callback(signal.signal, number, handler)
-            self.resources = self.resources.pop_all()  # nothing failed, so keep them
-        print(f"{args.exp_name} on {name}, device {self.device_name}, in {self.folder}", flush=True)
-
-    def __enter__(self) -> "Run":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self.resources.close()
-
-    def open_folder(self, weights: str) -> None:
-        """Takes the folder for this process, and reads what earlier starts left there."""
-        args = self.args
-        try:
-            self.folder = args.run_dir or new_folder(f"{self.name}__{args.exp_name}__{args.seed}")
-            make_folder(self.folder, "the run folder", "--run-dir")
-            lock_file = self.folder.resolve() / ".lock"  # the system unlocks it if we are killed
-            lock = filelock.FileLock(lock_file, timeout=0, is_singleton=True)
-            lock.acquire()
-        except filelock.Timeout:
-            sys.exit(f"error: another process is running in {self.folder}; change --run-dir")
-        except OSError as error:
-            sys.exit(f"error: cannot write the run folder ({error}); change --run-dir")
-        self.resources.callback(lock.release, force=True)
-        self.resources.callback(lock_file.unlink, missing_ok=True)
-
+        self.weights = weights
+        self.folder = weights.parent
         self.checkpoint = self.folder / "checkpoint.pt"
-        self.weights = self.folder / weights
-        self.finished = self.weights.exists()
-        self.saved = self.read(self.weights if self.finished else self.checkpoint)
-        self.hashes = self.check_hashes()
-        self.evaluations = self.read_evaluations()
+        self.finished = weights.exists()
+        self.saved = read_run(flags_of(args), weights if self.finished else self.checkpoint)
         self.step: int = self.saved.get("step", 0)
-        self.owes_evaluation: bool = self.saved.get("owes_evaluation", False)
         self.began = time.time() - self.saved.get("seconds", 0)
-        self.id: str = self.saved.get("run_id", uuid.uuid4().hex)
-        for draft in self.folder.glob(".*.partial"):  # those that a kill left
-            draft.unlink()
+        self.owes_evaluation = self.saved.get("owes_evaluation", False)
+        self.signal = 0  # the number of the one that asked for a stop
+        self.mid_step = False
+        self.gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
+        self.header = {  # of every file
+            "format": FORMAT,
+            "script": SCRIPT,
+            "exp_name": args.exp_name,
+            "env_id": name,
+            "seed": args.seed,
+            "args": flags_of(args),
+            "run_id": self.saved.get("run_id", os.urandom(16).hex()),
+            "device": self.saved["device"] if self.finished else self.gpu or "cpu",
+            "script_sha256": self.saved.get("script_sha256", [SCRIPT_SHA256]),
+            "pretrained_sha256": self.saved.get("pretrained_sha256"),
+        }
 
-    def open_curves(self) -> None:
-        if self.args.track:
-            self.resources.callback(start_tracking(self.args, self.id).finish)
-        with writing(self.folder):  # purge_step hides what was logged after the checkpoint
-            self.writer = SummaryWriter(
-                self.folder.absolute(), purge_step=self.step + 1, flush_secs=10
-            )
-            self.writer.add_text("hyperparameters", markdown_table(self.flags), self.step)
-
-    def read(self, path: Path) -> dict[str, Any]:
-        """What an earlier start of this same run saved, if anything."""
-        foreign = f"error: {self.folder} is not a run of {SCRIPT}.py"
-        if not path.exists():
-            if (self.folder / "results.json").exists():
-                sys.exit(f"{foreign}, or its {self.weights.name} is missing; change --run-dir")
-            return {}
-        saved = load(path)
-        if saved.get("script") != SCRIPT:
-            sys.exit(f"{foreign}; change --run-dir")
-
-        changed = changed_flags(saved["args"], self.flags)
-        if not changed and self.flags.keys() - saved["args"].keys():
-            # The script has gained flags since. For the saved run they had their defaults, except
-            # that the card used to choose bfloat16, so that --bf16 may have either value.
-            before = {"bf16": self.flags.get("bf16")} | saved["args"]
-            kept = {name: x for name, x in before.items() if name in self.flags}
-            changed = changed_flags(flags_of(Args(**kept)), self.flags)
-        if changed:
-            sys.exit(f"error: in {self.folder}, {', '.join(changed)}; keep it or change --run-dir")
-        return saved
-
-    def check_hashes(self) -> dict[str, Any]:
-        """The hashes of each version of the script that has run here, and of --pretrained."""
-        path = getattr(self.args, "pretrained", None)
-        pretrained = hashlib.sha256(path.read_bytes()).hexdigest() if path else None
-        if not self.saved:
-            return {"script_sha256": [SCRIPT_SHA256], "pretrained_sha256": pretrained}
-
-        first_pretrained = self.saved.get("pretrained_sha256")  # the oldest files have no hashes
-        if first_pretrained not in (None, pretrained):
-            sys.exit(f"error: {path} has changed since {self.folder} began; change --run-dir")
-        scripts = self.saved.get("script_sha256", [None])
-        if scripts[-1] != SCRIPT_SHA256:
-            print(f"warning: {SCRIPT}.py has changed since this run was saved", file=sys.stderr)
-            scripts = [*scripts, SCRIPT_SHA256]
-        return {"script_sha256": scripts, "pretrained_sha256": first_pretrained}
-
-    def read_evaluations(self) -> list[dict[str, Any]]:
-        """All that results.json holds now, oldest first."""
-        path = self.folder / "results.json"
-        try:
-            latest = dict(json.loads(path.read_bytes()))
-        except FileNotFoundError:
-            return []
-        except (OSError, TypeError, ValueError) as error:
-            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
-        return [*latest.pop("earlier_evaluations", []), latest]
+    def open_curves(self) -> SummaryWriter:
+        """purge_step hides what was logged after the checkpoint."""
+        self.writer = SummaryWriter(self.folder.absolute(), purge_step=self.step + 1, flush_secs=10)
+        escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
+        rows = [f"|{name}|{str(x).translate(escapes)}|" for name, x in asdict(self.args).items()]
+        self.writer.add_text("hyperparameters", "\n".join(["|flag|value|", "|-|-|", *rows]))
+        return self.writer
 
     def restore(self, agent: Agent) -> None:
         """Goes on from the checkpoint. Call it last: it sets the random generators."""
@@ -1880,136 +1538,126 @@ class Run:
         if self.gpu and self.saved["cuda_rng"] is not None:
             torch.cuda.set_rng_state(self.saved["cuda_rng"])
 
-    def save(self, path: Path, **contents: Any) -> None:
-        header = {
-            "format": FORMAT,
-            "script": SCRIPT,
-            "args": self.flags,
-            "step": self.step,
-            "device": self.device_name,
-            "seconds": time.time() - self.began,
-            "run_id": self.id,
-        }
+    def save(self, path: Path, **parts: Any) -> None:
+        """Saves each part, or its state_dict, on the CPU: the file then opens anywhere."""
+        parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
+        parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
+        floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
+        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
-            torch.save(header | self.hashes | contents, file)
+            torch.save(self.header | parts, file)
 
-    def save_checkpoint(self, agent: Agent, state: dict[str, Any]) -> None:
-        for tensors in agent.state_dict(), state.get("replay", {}):
-            self.check(
-                {name: float(x.sum()) for name, x in tensors.items() if x.is_floating_point()}
-            )
-        with writing(self.folder):
-            self.writer.flush()
-        self.save(
-            self.checkpoint,
-            agent=agent.state_dict(),
-            optimizers=[optimizer.state_dict() for optimizer in agent.optimizers],
-            rng=torch.get_rng_state(),
-            cuda_rng=torch.cuda.get_rng_state() if self.gpu else None,
-            owes_evaluation=self.owes_evaluation,
-            **state,
-        )
-
-    def steps(self, total: int, agent: Agent, **state: Callable) -> Iterator[int]:
-        """Yields the number of steps taken so far, which is 1 less than self.step, until `total`.
-
-        Between some steps it saves the agent, and whatever the functions in `state` return.
-        """
+    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+        """Yields the steps still to take, and between some saves the agent and the other parts."""
         self.total = total
-        self.training = True
-        self.logged = (self.step, time.time())
-        pace: dict[str, Any] = {"mininterval": 1, "miniters": 1, "smoothing": 0.9}
-        remaining = range(self.step, total)
-        self.bar = tqdm(
-            remaining, "training", total, initial=self.step, disable=self.finished, **pace
-        )
+        self.mid_step = True
+        remaining = [] if self.signal else range(self.step, total)
+        self.bar = progress(remaining, "training", total=total, initial=self.step)
+        since = self.step, time.time()
         for step in self.bar:
             self.step = step + 1
             yield step
+            if self.every(100):
+                self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
+                since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
             if stopping or self.every(self.args.checkpoint_every):
-                self.save_checkpoint(agent, {name: get() for name, get in state.items()})
+                self.writer.flush()
+                parts["rng"] = torch.get_rng_state()
+                parts["cuda_rng"] = self.gpu and torch.cuda.get_rng_state()
+                parts["owes_evaluation"] = self.owes_evaluation
+                self.save(self.checkpoint, agent=agent, optimizers=agent.optimizers, **parts)
             if stopping:
-                self.close_curves()
                 break
-        self.training = False
+        self.mid_step = False
         if self.signal:
-            self.stop(self.signal)
+            sys.exit(128 + self.signal)
+
+    def stop(self, number: int, _frame: Any) -> None:
+        """Handles a signal. One that comes during a step waits for steps() to save."""
+        if not self.signal:  # a second one must not interrupt the saving
+            self.signal = number
+            if not self.mid_step:
+                sys.exit(128 + number)
 
     def every(self, steps: int) -> bool:
         """True once in so many steps, and at the last."""
         return self.step % steps == 0 or self.step == self.total
 
-    def stop(self, number: int, _frame: Any = None) -> None:
-        """Handles SIGINT and SIGTERM. While training, steps() first saves and then calls again.
-
-        It leaves TensorBoard alone, as the code that it interrupts may hold the writer's lock.
-        """
-        self.signal = number
-        if not self.training:
-            folder = [] if self.args.run_dir else ["--run-dir", str(self.folder)]
-            command = shlex.join([sys.executable, *sys.orig_argv[1:], *folder])
-            print(f"\nStopped at step {self.step}. To go on:\n{command}", file=sys.stderr)
-            sys.exit(128 + number)
-
-    def close_curves(self) -> None:
-        with writing(self.folder):
-            self.writer.close()
-
-    def check(self, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            if not math.isfinite(value):
-                self.close_curves()
-                sys.exit(
-                    f"\nerror: {name} is {value} at step {self.step}; any checkpoint is from before"
-                    " that. Start a run with a lower --learning-rate"
-                )
+    def check(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            sys.exit(f"\nerror: {name} is {value} at step {self.step}; try a lower --learning-rate")
 
     def log(self, metrics: dict[str, Any]) -> None:
-        values = {tag: float(value) for tag, value in metrics.items()}
-        self.check(values)
-        with writing(self.folder):
-            for tag, value in values.items():
-                self.writer.add_scalar(tag, value, self.step)
-        if self.training and "charts/episodic_return" in values:
-            self.bar.set_postfix({"return": values["charts/episodic_return"]}, refresh=False)
-
-    def log_evaluation(self, returns: list[float]) -> None:
-        """An evaluation that a signal has cut short is owed, and done when the run goes on."""
-        self.owes_evaluation = bool(self.signal)
-        if not self.owes_evaluation:
-            self.log({"eval/episodic_return": np.mean(returns)})
-
-    def speed(self) -> dict[str, float]:
-        """Steps a second since the last call."""
-        last_step, last_time = self.logged
-        now = time.time()
-        self.logged = (self.step, now)
-        return {"charts/SPS": (self.step - last_step) / (now - last_time)}
+        for tag, value in metrics.items():
+            self.check(tag, float(value))
+            self.folder.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
+            self.writer.add_scalar(tag, float(value), self.step)
+            if tag == "charts/episodic_return":
+                self.bar.set_postfix({"return": value}, refresh=False)
 
     def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
-        results = {
-            "format": FORMAT,
-            "script": SCRIPT,
-            "exp_name": self.args.exp_name,
-            "env_id": self.name,
-            "seed": self.args.seed,
-            "args": self.flags,
-            "versions": {name: version(name) for name in ["torch", "numpy", *libraries]},
-            "device": self.saved["device"] if self.finished else self.device_name,
-            "seconds": round(time.time() - self.began, 1),
-            **self.hashes,
-            **outcome,
-        }
-        untimed = {"seconds": None}  # an evaluation that only repeats an earlier one replaces it
-        earlier = [old for old in self.evaluations if old | untimed != results | untimed]
-        results["earlier_evaluations"] = earlier
-        with atomic(self.folder / "results.json") as file:
-            file.write(json.dumps(results, indent=1).encode() + b"\n")
+        """Writes results.json, which keeps every different evaluation that it replaces."""
+        versions = {name: version(name) for name in ["torch", "numpy", *libraries]}
+        seconds = {"seconds": round(time.time() - self.began, 1)}
+        results = self.header | {"versions": versions} | seconds | outcome
+        path = self.folder / "results.json"
+        try:
+            latest = dict(json.loads(path.read_bytes())) if path.exists() else dict(results)
+        except (TypeError, ValueError) as error:
+            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
+        earlier = [*latest.pop("earlier_evaluations", []), latest]
+        earlier = [old for old in earlier if old | seconds != results]
+        with atomic(path) as file:
+            file.write(json.dumps(results | {"earlier_evaluations": earlier}, indent=1).encode())
         self.checkpoint.unlink(missing_ok=True)
-        self.close_curves()
-        self.resources.close()
         print(f"{summary}\nRun folder: {self.folder}")
+
+
+def track(args: Args, title: str, run_id: str) -> Any:
+    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
+    place: dict = {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
+    try:
+        from wandb import init
+
+        run = init(**place, name=title, group=args.exp_name, resume="allow", sync_tensorboard=True)
+    except Exception as error:
+        sys.exit(f"error: --track cannot start ({error}); pip install wandb, and log in")
+    run.config.update(flags_of(args), allow_val_change=True)
+    run.define_metric("*", step_metric="global_step")
+    return run
+
+
+@contextmanager
+def open_run(args: Args, name: str, weights: str, device: torch.device) -> Iterator[Run]:
+    """Holds the run folder, its curves and the stop signals for as long as the block lasts."""
+    title = f"{name}__{args.exp_name}__{args.seed}".replace("/", "-")
+    folder = args.run_dir or Path("runs", f"{title}__{time.time_ns() // 1000}")
+    lock = folder.resolve() / ".lock"  # the system unlocks it if we are killed
+    try:
+        with ExitStack() as held:
+            held.enter_context(filelock.FileLock(lock, timeout=0))
+            held.callback(lock.unlink, missing_ok=True)
+            run = Run(args, name, folder / weights, device)
+            for number in STOP_SIGNALS:
+                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    held.callback(signal.signal, number, signal.signal(number, run.stop))
+            if args.track:
+                tracker = track(args, title, run.header["run_id"])
+                held.push(lambda failure, *_: tracker.finish(exit_code=1 if failure else 0))
+            held.callback(setattr, threading, "excepthook", threading.excepthook)
+            threading.excepthook = lambda _: None  # TensorBoard's thread hands its errors on too
+            held.enter_context(run.open_curves())
+            print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
+            place = [] if args.run_dir else ["--run-dir", str(folder)]
+            command = shlex.join([sys.executable, *sys.orig_argv[1:], *place])
+            held.callback(lambda: say(f"\nStopped. To go on:\n{command}\n") if run.signal else None)
+            yield run
+    except filelock.Timeout:
+        sys.exit(f"error: another process is running in {folder}; change --run-dir")
+    except (OSError, torch.OutOfMemoryError) as error:  # such as a full disk, or a read-only one
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

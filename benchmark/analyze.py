@@ -151,7 +151,7 @@ def load_encoders(files: list[str], random: list[str], seed: int) -> dict[str, n
 
 def find_file(data: Path, env_id: str | None, checkpoint: int | None) -> Path:
     if not (found := probe.list_data(data)):
-        raise ValueError(probe.no_data(data))
+        raise ValueError(f"{data} {probe.NO_DATA}")
     game = probe.data_name(env_id, found) if env_id else next(iter(found))
     if game not in found or (not env_id and len(found) > 1):
         raise ValueError(f"{data} holds {', '.join(found)}; name one with --env-id")
@@ -208,15 +208,20 @@ def main(argv: list[str] | None = None) -> None:
     except ValueError as error:
         sys.exit(f"error: {error}".replace("with --pretrained-key", "as FILE:KEY"))
     out = args.out.expanduser()
-    probe.make_folder(out, f"to {out}", "--out")
+    try:
+        out.resolve().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"error: cannot write to {out} ({error}); change --out")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.allow_tf32 = False  # it would round away the smallest eigenvalues
     analyses = [analyse(name, encoder.to(device), frames) for name, encoder in encoders.items()]
     rows = [table_row(each) for each in analyses]
     print_table(list(rows[0]), [list(row.values()) for row in rows])
-    with probe.writing(out):
+    try:
         draw_all(analyses, pictured(frames)[:, -1].numpy(), out)
+    except OSError as error:
+        sys.exit(f"error: cannot write to {out} ({error}); change --out")
     print(f"The figures are in {out}")
 
 

@@ -23,7 +23,13 @@ SCRIPTS = (
 # Each script has its own version of these. Any other deliberate difference gets another name.
 OWN = {"Args", "Agent", "main", "STACK", "Variant", "VARIANTS"}
 OWN |= {"Batch", "ReplayBuffer", "Dataset", "QNetwork", "check_args", "NOISE_SIGMA"}
-OWN |= {"start_game", "record_video"}  # BBF alone clears an evaluation's stack at a lost life
+OWN |= {"FREE_FLAGS", "diagnose"}
+# One script has its own version of each of these.
+OWN |= {"rainbow_vit_atari.Game"}  # --restart-on-life-loss
+OWN |= {"bbf_ssl_atari.start_game", "bbf_ssl_atari.evaluate"}  # a lost life clears the stack
+# Pretraining's VICReg has no mask, and follows Listing 1 and not the numbered equations.
+OWN |= {f"tov_vicreg_pretrain.{x}_term" for x in ("invariance", "variance", "covariance")}
+OWN |= {"tov_vicreg_pretrain.TARGET_STD", "tov_vicreg_pretrain.VARIANCE_EPS"}
 
 
 def places(source: str) -> dict[str, slice]:

@@ -17,12 +17,12 @@ from linear_probe import (
     NO_ACTION,
     as_game,
     beside,
-    make_env,
     read_column,
     read_header,
     unpack,
     valid_rows,
 )
+from rainbow_vit_atari import make_env
 
 
 class Row(NamedTuple):

@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from import_datasets import Row, Source, find_datasets, walk
 from import_recordings import IMAGES, find_recordings
 
-from linear_probe import NO_ACTION, as_game, atomic, make_folder
+from linear_probe import NO_ACTION, as_game, atomic
 from rainbow_vit_atari import FIELDS
 
 PADDING = 3  # rows of zeros before each episode
@@ -237,9 +237,8 @@ def main(argv: list[str] | None = None) -> None:
     out = args.out.expanduser()
     planned = plan(find_sources(args.sources, args.run, args.name), out, args.checkpoint)
 
-    make_folder(out, f"to {out}", "--out")
     try:
-        lock = filelock.FileLock(out / ".import.lock", timeout=0).acquire()
+        lock = filelock.FileLock(out.resolve() / ".import.lock", timeout=0).acquire()
     except filelock.Timeout:
         sys.exit(f"error: another import is writing to {out}; wait for it, or change --out")
     except OSError as error:
@@ -247,7 +246,10 @@ def main(argv: list[str] | None = None) -> None:
     with lock:
         for source, paths in [each for each in planned if is_wanted(*each)]:
             folder = paths["observation"].parent
-            make_folder(folder, f"to {folder}", "--out or --name")
+            try:
+                folder.resolve().mkdir(exist_ok=True)
+            except OSError as error:
+                sys.exit(f"error: cannot write to {folder} ({error}); change --out or --name")
             try:
                 convert(source, paths, args.every, args.max_frames)
             finally:

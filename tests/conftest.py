@@ -20,7 +20,8 @@ def gl_problem():
 
 
 def pytest_collection_modifyitems(items):
-    reasons = {"cuda": None if torch.cuda.is_available() else "needs a CUDA GPU"}
+    can_run = torch.cuda.is_available() or os.environ.get("REHEARSE_CUDA")  # as check_gpu.py does
+    reasons = {"cuda": None if can_run else "needs a CUDA GPU"}
     if not os.environ.get("REQUIRE_GL") and any(item.get_closest_marker("gl") for item in items):
         reasons["gl"] = gl_problem()
     for item in items:
@@ -35,9 +36,11 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     if not request.node.get_closest_marker("cuda"):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        for name in sac_spr_dmc.JOB_GPUS:
+            monkeypatch.setenv(name, "")
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {n: signal.getsignal(n) for n in sac_spr_dmc.STOP_SIGNALS}
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)

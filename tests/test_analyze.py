@@ -110,7 +110,7 @@ def test_the_command(capsys):
         "two$s$.pt": "name one as FILE:KEY",
         "vit.pt --data data --env-id Alien": "data holds Pong",
         "vit.pt --data data --max-frames 3": "no two successive",
-        "missing.pt": "is not a file",
+        "missing.pt": "No such file",
     }.items():
         with pytest.raises(SystemExit, match=message):
             analyze.main(shlex.split(flags))

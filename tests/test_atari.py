@@ -16,7 +16,8 @@ from short_runs import rainbow, spr
 
 def policy(choose, actions):
     """In place of an agent."""
-    return SimpleNamespace(act=choose, actions=actions, eval=lambda: None, atoms=torch.zeros(1))
+    agent = SimpleNamespace(act=choose, actions=actions, atoms=torch.zeros(1), eval=lambda: agent)
+    return agent
 
 
 @pytest.mark.parametrize(
@@ -54,14 +55,14 @@ def test_a_game_without_a_no_op_plays():
     assert spr.Game(spr.make_env("Backgammon"), 1).step(0)[0][0].any()
 
 
-@pytest.mark.parametrize("restart", [False, True])
-def test_lives_count_down_across_terminals(restart):
-    game, lives, episode = spr.Game(spr.make_env("Breakout"), 1, restart), [], {}
+@pytest.mark.parametrize(("script", "restart"), [(spr, ()), (rainbow, ()), (rainbow, (True,))])
+def test_lives_count_down_across_terminals(script, restart):
+    game, lives, episode = script.Game(script.make_env("Breakout"), 1, *restart), [], {}
     while not episode:
         (*_, done), episode = game.step(1)
         if done:
             lives.append(game.lives)
-            assert not game.obs[:3].any() and game.obs[3].any()
+            assert not game.obs[:-1].any() and game.obs[-1].any()
     assert lives == ([5] if restart else [4, 3, 2, 1, 5])
     assert episode["charts/episodic_length"] == len(game.actions)
 
@@ -90,11 +91,11 @@ def test_evaluation_sees_and_scores_what_training_does(script, name, monkeypatch
     assert score == game.score != 0
 
 
-def test_a_policy_that_never_fires_is_cut_off_and_counted(monkeypatch):
-    monkeypatch.setattr(spr, "MAX_FRAMES", 800)
+def test_a_policy_that_never_fires_is_cut_off_and_counted():
     batches = []
     idle = policy(lambda obs: batches.append(len(obs)) or torch.zeros(len(obs)).long(), 4)
-    outcome = spr.evaluate(idle, spr.Args(env_id="Breakout", eval_episodes=3), epsilon=0)
+    args = spr.Args(env_id="Breakout", eval_episodes=3, eval_max_frames=800)
+    outcome = spr.evaluate(idle, args, epsilon=0)
     assert outcome == {"returns": [0, 0, 0], "capped_episodes": 3}
     assert batches[0] == 3 and 190 <= len(batches) <= 200
 
@@ -103,8 +104,8 @@ def test_only_the_games_still_being_played_are_emulated(toy_world, monkeypatch):
     make, lengths, steps = spr.make_eval_envs, [3, 10, 25], []
     step = toys.SideGame.step
 
-    def uneven(*given):
-        envs = make(*given)
+    def uneven(*given, **options):
+        envs = make(*given, **options)
         envs.envs[0].unwrapped.length = lengths.pop()
         return envs
 

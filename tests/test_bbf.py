@@ -243,17 +243,19 @@ def test_variants_that_need_priorities_say_so(ssl, twin, spy, capsys):
 
 
 def test_evaluation_clears_the_stack_at_a_lost_life():
+    args = bbf.Args(env_id="Breakout", eval_episodes=1)
+    seen = []
+    bbf.evaluate(policy(lambda obs: seen.append(obs) or torch.ones(1).long(), 4), args, epsilon=0)
+
     plain = bbf.make_eval_envs("Breakout", 1)
-    _, info = plain.reset(seed=3)
-    env, _ = bbf.start_game(bbf.Args(env_id="Breakout"), seed=3)
-    fire = np.array([1])
+    _, info = plain.reset(seed=int(np.random.default_rng(args.seed).integers(2**30)))
     lives = [info["lives"][0]] * 4
     blanks = []
-    for _ in range(80):
-        whole, *_, info = plain.step(fire)
+    for obs in seen[1:81]:
+        whole, *_, info = plain.step(np.array([1]))
         lives.append(info["lives"][0])
         in_this_life = np.array(lives[-4:]) == lives[-1]
-        assert np.array_equal(env.step(fire)[0], whole * in_this_life[:, None, None])
+        assert np.array_equal(obs, whole * in_this_life[:, None, None])
         blanks.append(4 - in_this_life.sum())
     assert "3210" in "".join(map(str, blanks))
 

@@ -1,7 +1,11 @@
 """Graphed against eager on a real GPU, with noise, augmentation and schedules moving."""
 
+import os
+from pathlib import Path
+
 import pytest
-from short_runs import SMALL_VIT, flatten, pretrain, results, signal_at, train
+import torch
+from short_runs import SCRIPTS, SMALL_VIT, flatten, pretrain, results, signal_at, train
 
 pytestmark = pytest.mark.cuda
 CASES = [  # a few dozen updates each, and the step at which to stop halfway
@@ -27,8 +31,15 @@ CASES = [  # a few dozen updates each, and the step at which to stop halfway
 ]
 
 
+def named(name, flags, halfway):
+    """benchmark/check_gpu.py picks cases by their script, and each script's first as quick."""
+    is_first = (name, flags, halfway) == next(case for case in CASES if case[0] == name)
+    marks = [pytest.mark.quick] if is_first else []
+    return pytest.param(name, flags, halfway, marks=marks, id=f"{SCRIPTS[name].__name__} {flags}")
+
+
 @pytest.mark.parametrize("compile", ["--no-compile", "--compile"])
-@pytest.mark.parametrize(("name", "flags", "halfway"), CASES)
+@pytest.mark.parametrize(("name", "flags", "halfway"), [named(*case) for case in CASES])
 def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_world, monkeypatch):
     monkeypatch.setattr(pretrain, "RECOMPUTED_VIEWS", 8)
     flags = f"{flags} {compile}"
@@ -38,7 +49,9 @@ def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_wor
         train(name, flags, "resumed", signal_at(halfway))
     resumed = train(name, flags, "resumed")
 
-    assert results("graphed")["device"] != "cpu"
+    assert (results("graphed")["device"] == "cpu") == ("REHEARSE_CUDA" in os.environ)
+    (file,) = Path("graphed").glob("*.pt")
+    assert all(x.is_cpu for x in torch.load(file, weights_only=True)["weights"].values())
     # Some GPU kernels add in any order. One lost update of 35 would move the weights by about 3%.
     travelled = (flatten(eager.agent) - eager.initial).norm()
     for run in graphed, resumed:
@@ -48,7 +61,7 @@ def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_wor
 def test_frames_on_the_host_give_the_same_run(toy_world, monkeypatch):
     on_gpu = train("pretrain", "--epochs 5", "gpu")
     monkeypatch.setattr(pretrain, "require_memory", lambda *_: None)
-    monkeypatch.setattr(pretrain, "memory_of", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 0))
     on_host = train("pretrain", "--epochs 5", "host")
     travelled = (flatten(on_gpu.agent) - on_gpu.initial).norm()
     assert (flatten(on_host.agent) - flatten(on_gpu.agent)).norm() < 0.01 * travelled

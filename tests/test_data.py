@@ -34,7 +34,6 @@ def counting(lengths=(20, 5, 30), padding=3):
 def samples(flags=""):
     """The frame numbers of every sample that pretraining would see in two epochs."""
     data = pretrain.Dataset(parse("pretrain", f"--max-frames 1000 --batch-size 2 {flags}"), CPU)
-    data.load()
     batches = [data.batch(step)[..., 0, 0] for step in range(2 * data.batches)]
     return torch.cat(batches, 1).transpose(0, 1).tolist()
 
@@ -76,7 +75,7 @@ def test_default_checkpoints_and_games():
     write_data(Path("data/Alien"), 0, **counting())
     write_data(Path("data/Alien"), 1, **counting())
     Path("data/notes").mkdir()
-    files = [read.args[0] for read, _ in pretrain.find_sources(parse("pretrain"))]
+    files = pretrain.find_sources(parse("pretrain"), corrected=True)
     assert [f"{path.parent.name} {path.stem[12:]}" for path in files] == [
         *("Alien 0", "Alien 1", "Pong 1", "Pong 25", "Pong 49")
     ]
@@ -97,15 +96,6 @@ def test_the_start_of_a_huge_file_takes_only_its_own_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(starts) == 95 and peak < 10e6
-
-
-def test_frames_that_do_not_fit_the_gpu_stay_on_the_host(monkeypatch):
-    write_data(PONG, 0, **counting())
-    for room, expected in (1e9, "meta"), (4e6, "cpu"):
-        monkeypatch.setattr(pretrain, "memory_of", lambda d, room=room: 1e9 if d == CPU else room)
-        assert (
-            pretrain.Dataset(parse("pretrain"), torch.device("meta")).frames.device.type == expected
-        )
 
 
 def repack(path, change):
@@ -142,8 +132,6 @@ def test_random_play_says_so_and_repeats(capsys):
         pretrain.Dataset(pretrain.Args(games=("Breakout",), max_frames=300, batch_size=2), CPU)
         for _ in "ab"
     ]
-    for data in datasets:
-        data.load()
     assert "playing Breakout at random" in capsys.readouterr().err
     assert torch.equal(datasets[0].frames, datasets[1].frames)
     assert len(datasets[0].starts) in (300 - 8 * games for games in (2, 3))
@@ -153,12 +141,12 @@ def test_random_play_says_so_and_repeats(capsys):
 def test_the_probes_labels_and_split(label, frame):
     write_data(PONG, 9, **counting([3]))
     write_data(PONG, 10, **counting([30, 70]))
-    data = probe.Dataset(parse("probe", f"--label {label} --train-size 50"), 6, CPU)
+    data = probe.Dataset(parse("probe", f"--label {label} --train-size 50"), CPU)
     numbers = (data.observe(torch.arange(59))[..., 0, 0] * 255).round().long()
     assert numbers[:, 0].tolist() == [*range(1, 29), *range(41, 63), *range(68, 77)]
     assert torch.equal(data.labels, numbers[:, frame] % 6)
     with pytest.raises(SystemExit, match=r"observation_9\.gz gives 1 observations"):
-        probe.Dataset(parse("probe", "--checkpoint 9"), 6, CPU)
+        probe.Dataset(parse("probe", "--checkpoint 9"), CPU)
 
 
 @pytest.mark.parametrize("present", [False, True])
@@ -231,16 +219,16 @@ def test_data_can_be_saved_later_and_is_never_overwritten(toy_world, capsys):
     assert len(before) == 8 and files("later") == before
     train("rainbow", f"{flags} first --collect-steps 9")
     assert "observation_1.gz exists and is kept" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match=r"observation_0\.gz exists"):
+    with pytest.raises(SystemExit, match=r"first/Alien/\w+_0\.gz exists"):
         train("rainbow", f"{flags} first --seed 2", "other")
     assert files("first") == before and not Path("other").exists()
 
 
-def test_of_two_runs_that_save_at_once_the_first_keeps_its_data():
+def test_of_two_runs_that_save_at_once_the_first_keeps_its_data(capsys):
     def steps():
         write_data(PONG, 0, action=np.arange(3))
         yield (np.ones((84, 84), np.uint8), 0, 0.0, False), {}
 
-    with pytest.raises(SystemExit, match="another run has written"):
-        rainbow.save_data(PONG, 0, steps())
+    rainbow.save_data(PONG, 0, steps())
+    assert "action_0.gz holds other data and is kept" in capsys.readouterr().out
     assert [path.name for path in PONG.iterdir()] == ["action_0.gz"]

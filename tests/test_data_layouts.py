@@ -27,7 +27,6 @@ def write_original(logs, number=1, add_count=None, **fields):
 
 def loaded(flags=""):
     data = pretrain.Dataset(parse("pretrain", f"--max-frames 1000 {flags}"), CPU)
-    data.load()
     return data
 
 
@@ -48,7 +47,7 @@ def test_sgis_numbers_are_not_late_play(present, pretraining, probing):
     for number in present:
         write_data(Path("data/Pong"), number, **timed(range(1, 61)))
     assert numbers(loaded().files) == pretraining
-    assert probe.Dataset(parse("probe"), 6, CPU).path.name == f"observation_{probing}.gz"
+    assert probe.Dataset(parse("probe"), CPU).path.name == f"observation_{probing}.gz"
     assert numbers(loaded("--checkpoints 101").files) == [101]
 
 
@@ -74,7 +73,7 @@ def test_no_sample_crosses_a_rings_write_position(added):
     assert loaded().starts.tolist() == in_order
     assert added != 80 or len(in_order) == 44
 
-    data = probe.Dataset(parse("probe", "--train-size 40"), 6, CPU)
+    data = probe.Dataset(parse("probe", "--train-size 40"), CPU)
     assert (data.frames[data.stacks][..., 0, 0].long().diff() == 1).all()
 
 
@@ -95,7 +94,7 @@ def test_two_folders_that_spell_one_game_are_both_read():
     for name in "Pong", "pong-v2":
         write_data(Path("data", name), 0, **timed(range(1, 61)))
     assert [Path(file).parent.name for file in loaded().files] == ["Pong", "pong-v2"]
-    assert probe.find_file(parse("probe", "--env-id pong-v2")).parent.name == "pong-v2"
+    assert probe.Dataset(parse("probe", "--env-id pong-v2"), CPU).path.parent.name == "pong-v2"
 
 
 @pytest.mark.parametrize("depth", ["", "/Pong", "/Pong/2", "/Pong/2/replay_logs"])
@@ -104,7 +103,7 @@ def test_data_within_a_game(depth, monkeypatch):
     assert len(loaded(f"--data copy/dqn{depth}").starts) == 52
     monkeypatch.chdir(f"copy/dqn{depth}")
     assert parse("pretrain", "--data .").games == ("Pong",)
-    assert len(probe.Dataset(parse("probe", "--data ."), 6, CPU).labels) == 29
+    assert len(probe.Dataset(parse("probe", "--data ."), CPU).labels) == 29
 
 
 @pytest.mark.parametrize("logs", ["Pong", "Pong/replay_logs", "Pong/run1/replay_logs"])
@@ -114,21 +113,19 @@ def test_original_files_copied_without_their_folders(logs):
 
 
 @pytest.mark.parametrize("data", [".", "my copy"])
-def test_data_above_the_games_names_the_folder_to_give(data):
+def test_data_above_the_games_is_told_the_layout(data):
     write_original("my copy/dqn/Pong/1/replay_logs", **timed(range(1, 61)))
-    with pytest.raises(ValueError, match=r"give --data 'my copy/dqn'$"):
-        pretrain.Args(data=Path(data))
-    for name, flags in ("pretrain", "--games Pong"), ("probe", ""):
-        with pytest.raises(SystemExit, match="give --data 'my copy/dqn'"):
-            train(name, f"--data '{data}' {flags}")
+    wanted = "holds no <Game>/observation_<N>.gz, nor <Game>/<run>/replay_logs"
+    with pytest.raises(ValueError, match=wanted):
+        pretrain.Args(data=Path(data), games=("Pong",))
+    with pytest.raises(SystemExit, match=wanted):
+        train("probe", f"--data '{data}'")
 
 
 def test_observations_alone_pretrain_and_the_probe_asks_for_actions():
     write_data(Path("data/Pong"), 50, observation=timed(range(1, 61))["observation"])
     assert len(loaded().starts) == 52
-    with pytest.raises(
-        SystemExit, match=r"predicts actions, and data/Pong/action_50\.gz is missing"
-    ):
+    with pytest.raises(SystemExit, match=r"No such file or directory: 'data/Pong/action_50\.gz"):
         train("probe")
 
 
@@ -136,5 +133,5 @@ def test_a_frame_with_no_action_is_no_label():
     fields = timed(range(1, 61))
     fields["action"] = np.where(np.arange(60) == 5, -1, fields["action"].astype(int))
     write_data(Path("data/Pong"), 0, **fields)
-    data = probe.Dataset(parse("probe"), 6, CPU)
+    data = probe.Dataset(parse("probe"), CPU)
     assert data.stacks[:5, -1].tolist() == [2, 3, 4, 6, 7]

@@ -1,19 +1,22 @@
 """What the scripts do on meeting a GPU, with stand-ins for its driver: none is needed."""
 
 import os
+import shlex
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import sweep
 import torch
-from short_runs import ROOT, SMALL_VIT, flatten, parse, pretrain, probe, sac, spr, train
+from short_runs import ROOT, SCRIPTS, SMALL_VIT, flatten, parse, pretrain, probe, sac, spr, train
 from spies import Spy
 from test_graphs import FakeGPU
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 CUDA = torch.device("cuda")
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020)."
@@ -30,6 +33,7 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (gigabytes * 1e9, gigabytes * 1e9))
         monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=error and RuntimeError(error)))
 
     yield install
@@ -46,28 +50,67 @@ def test_a_working_card_gets_tf32_and_no_cudnn_attention(card, capsys):
     assert not capsys.readouterr().err
 
 
-def test_an_old_driver_gets_a_banner_with_the_cause_and_the_cure(card, capsys):
-    card(available=False, error=OLD_DRIVER)
-    assert spr.set_up(spr.Args()).type == "cpu"
-    said = capsys.readouterr().err
-    assert "!" * 80 in said and OLD_DRIVER in said and "CUDA 12.6 build" in said
-
-
-def test_a_card_that_torch_has_no_kernels_for_is_refused(card, capsys):
-    card(error=OLD_CARD)
-    with pytest.raises(SystemExit, match=r"(?s)--no-cuda.*no kernel image.*CUDA 12\.6 build"):
+@pytest.mark.parametrize(("available", "error"), [(False, OLD_DRIVER), (True, OLD_CARD)])
+def test_a_card_that_cannot_be_used_is_refused_with_a_pinned_cure(available, error, card, capsys):
+    card(available=available, error=error)
+    with pytest.raises(SystemExit) as refused:
         spr.set_up(spr.Args())
+    cause, cure = refused.value.code.splitlines()
+    assert error.splitlines()[0] in cause and "--no-cuda" in cure
+    command = cure.partition(": ")[2]
+    assert shlex.split(command)[:4] == ["pip", "install", "--force-reinstall", "torch==2.14.*"]
+    assert command.endswith("/cu126") and command in (ROOT / "docs/runs.md").read_text()
     assert spr.set_up(spr.Args(cuda=False)).type == "cpu"
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("driver", [None, "/usr/bin/nvidia-smi"])
-def test_a_torch_without_cuda_is_named_only_beside_a_driver(driver, monkeypatch, capsys):
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+@pytest.mark.parametrize(
+    ("variables", "built", "driver", "refused"),
+    [
+        ({}, True, False, False),
+        ({}, True, True, False),  # a cluster's node with the driver and no card
+        ({}, False, False, False),
+        ({}, False, True, True),  # a torch without CUDA sees no card
+        ({"CUDA_VISIBLE_DEVICES": ""}, False, True, False),
+        ({"CUDA_VISIBLE_DEVICES": "-1"}, True, False, False),
+        ({"CUDA_VISIBLE_DEVICES": "NoDevFiles"}, True, False, False),  # Slurm's word for none
+        ({"CUDA_VISIBLE_DEVICES": "0"}, True, False, True),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-8932f937"}, True, False, True),
+        ({"CUDA_VISIBLE_DEVICES": "", "SLURM_JOB_GPUS": "0"}, True, False, True),
+        ({"SLURM_STEP_GPUS": "2,3"}, True, False, True),
+    ],
+)
+def test_when_torch_sees_no_card(variables, built, driver, refused, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
     monkeypatch.setattr(spr.shutil, "which", lambda _: driver)
-    assert spr.set_up(spr.Args()).type == "cpu"
-    assert ("built without CUDA" in capsys.readouterr().err) == bool(driver)
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("No CUDA GPUs")))
+    outcome = pytest.raises(SystemExit, match="No CUDA GPUs") if refused else nullcontext()
+    with mock.patch.dict(os.environ, variables, clear=True), outcome:
+        assert spr.set_up(spr.Args()).type == "cpu"
+
+
+class Elsewhere(torch.Tensor):
+    """Stands for a tensor on a GPU: it can be saved only by way of cpu()."""
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+    def __reduce_ex__(self, _):
+        raise AssertionError("a tensor was saved on its device")
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_every_tensor_is_saved_on_the_cpu(name, toy_world, monkeypatch):
+    for owner in torch.nn.Module, torch.optim.Optimizer:
+
+        def moved(*given, state_dict=owner.state_dict, **options):
+            state = state_dict(*given, **options)
+            return tree_map_only(torch.Tensor, lambda x: x.as_subclass(Elsewhere), state)
+
+        monkeypatch.setattr(owner, "state_dict", moved)
+    train(name)  # its last step saves a checkpoint too
+    (file,) = Path("run").glob("*.pt")
+    assert {type(x) for x in torch.load(file)["weights"].values()} == {torch.Tensor}
 
 
 def test_a_sweep_tries_each_gpu_before_it_starts(tmp_path, monkeypatch, capfd):
@@ -98,11 +141,12 @@ def test_garbage_is_collected_before_a_capture(monkeypatch):
     assert gpu.log[-2:] == ["collect", "capture"] and gpu.log.count("collect") == 1
 
 
-def test_torchs_own_cache_counts_as_free(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1000, 16_000))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 12_000)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 3000)
-    assert spr.memory_of(CUDA) == 0.9 * 10_000
+def test_torchs_own_cache_is_given_back_before_memory_is_counted(card, monkeypatch):
+    card(gigabytes=1)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: card(gigabytes=10))
+    spr.require_memory(9e9, spr.set_up(spr.Args()), "--size")
+    with pytest.raises(SystemExit, match=r"9\.1 GB do not fit on the cuda; lower --size"):
+        spr.require_memory(9.1e9, CUDA, "--size")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
@@ -128,13 +172,15 @@ def test_threads_follow_the_affinity():
 )
 def test_only_the_flag_asks_for_bfloat16(name, flags, mixed, toy_world, monkeypatch):
     asked = []
-    monkeypatch.setattr(torch, "autocast", lambda *given, **_: asked.append(given) or nullcontext())
+    monkeypatch.setattr(pretrain, "uses_bf16", lambda args, _: args.bf16)  # as on a new card
+    monkeypatch.setattr(torch, "autocast", lambda *_, **x: asked.append(x) or nullcontext())
     train(name, flags)
-    assert (("cuda", torch.bfloat16) in asked) == mixed
+    assert any(options["enabled"] for options in asked) == mixed
 
 
 def test_in_mixed_precision_the_losses_still_get_float32(monkeypatch):
-    monkeypatch.setattr(pretrain, "bf16", lambda _: torch.autocast("cpu", torch.bfloat16))
+    on_cpu = torch.autocast("cpu", torch.bfloat16)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: on_cpu)
     encoder, _ = pretrain.make_encoder("der", None)
     views = torch.rand(2, 3, 84, 84)
     y = pretrain.encode(encoder, views, pretrain.Args(encoder="der", bf16=True))
@@ -193,17 +239,31 @@ def test_the_guards_ask_for_what_an_encoder_keeps(encoder, patch):
         ({"recompute": True}, 80, 9, True, 3.8),
     ],
 )
-def test_pretraining_recomputes_where_it_must(flags, gigabytes, major, recomputes, about, card):
+def test_pretraining_recomputes_where_it_must(
+    flags, gigabytes, major, recomputes, about, card, monkeypatch
+):
     args = pretrain.Args(**flags)
     card(gigabytes, major)
     assert pretrain.recomputes(args, CUDA) == recomputes
-    assert pretrain.activation_bytes(args, CUDA) == pytest.approx(about * 1e9, rel=0.03)
+    asked = Spy(monkeypatch).watch(pretrain, "require_memory")
+    monkeypatch.setattr(torch, "empty", mock.Mock())
+    pretrain.allocate_frames(1, args, CUDA)
+    assert asked[0].size == pytest.approx(about * 1e9, rel=0.03)
+
+
+@pytest.mark.parametrize(("rows", "place"), [(1_000_000, "cuda"), (1_500_000, "cpu")])
+def test_frames_that_do_not_fit_the_gpu_stay_on_the_host(rows, place, card, monkeypatch):
+    """Of 14.4 GB, the activations and their headroom leave 9.4, and a million frames take 7.1."""
+    card(gigabytes=16)
+    monkeypatch.setattr(os, "sysconf", lambda _: 10**6)
+    monkeypatch.setattr(torch, "empty", lambda *_, device, **__: device)
+    assert pretrain.allocate_frames(rows, pretrain.Args(), CUDA).type == place
 
 
 def test_on_a_cpu_frames_and_activations_must_fit_together(toy_world, monkeypatch):
     args = parse("pretrain", "--max-frames 300")  # 2.1 MB of frames and 3.2 MB of activations
-    monkeypatch.setattr(pretrain, "memory_of", lambda _: 4e6)
-    with pytest.raises(SystemExit, match="lower --max-frames and --batch-size"):
+    monkeypatch.setattr(os, "sysconf", lambda _: 2200)  # pages, and their size
+    with pytest.raises(SystemExit, match="lower --max-frames or --batch-size"):
         pretrain.Dataset(args, torch.device("cpu"))
 
 
@@ -228,7 +288,9 @@ def test_dinos_recomputation_repeats_its_draws_without_the_generator(monkeypatch
     direction = torch.randn(8, 192)
     gradients = []
     monkeypatch.setattr(torch, "get_rng_state", lambda: pytest.fail("a graph cannot read it"))
-    for forward in student, lambda x: pretrain.recomputed(student, x):
+    monkeypatch.setattr(pretrain, "RECOMPUTED_VIEWS", 4)
+    in_parts = lambda x: torch.cat([student(part) for part in x.split(4)])  # noqa: E731
+    for forward in in_parts, lambda x: pretrain.encode(student, x, pretrain.Args(recompute=True)):
         torch.manual_seed(0)
         gradients += torch.autograd.grad(forward(views), student.pos_embed, direction)
     torch.testing.assert_close(*gradients)
@@ -236,12 +298,13 @@ def test_dinos_recomputation_repeats_its_draws_without_the_generator(monkeypatch
 
 def test_a_run_that_recomputes_is_the_same_run(toy_world, monkeypatch):
     monkeypatch.setattr(pretrain, "RECOMPUTED_VIEWS", 4)
-    parts = Spy(monkeypatch).watch(pretrain, "recomputed")
+    parts = mock.Mock(wraps=pretrain.checkpoint)
+    monkeypatch.setattr(pretrain, "checkpoint", parts)
     flags = f"--ssl vicreg {SMALL_VIT} --max-frames 10 --epochs 1"
     plain = train("pretrain", f"{flags} --recompute False", "plain")
-    assert not parts
+    assert not parts.called
     run = train("pretrain", flags)
-    assert len(parts) == 2 * 2
+    assert parts.call_count == 2 * 2
     travelled = (flatten(plain.agent) - plain.initial).norm()
     assert (flatten(run.agent) - flatten(plain.agent)).norm() < 1e-3 * travelled
 

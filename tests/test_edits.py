@@ -131,7 +131,7 @@ def test_graphed_sees_each_value_as_it_is(captured, monkeypatch):
     graphed = gpu.graphed(lambda x: gpu.launch(lambda: seen.append(x.tolist())))
     if not captured:
         graphed = spr.Graphed(graphed.function, torch.device("cpu"), enabled=False)
-    values = [False, *range(5), 0.5, 1, 1.5, 2, 2.5, [1.0, 2.0], 3.0]
+    values = [False, *range(5), 0.5, 1, 1.5, 2.0, 2.5, 3.5, [1.0, 2.0], 3.0]
     for value in values:
         graphed(value)
     assert seen == values

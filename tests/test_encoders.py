@@ -83,9 +83,9 @@ def test_a_bare_state_dict_needs_no_other_flag(name, patch, label):
 def test_loading_is_strict():
     path, weights = Path("encoder.pt"), rainbow.ViT(12).state_dict()
     torch.save(weights, path)
-    with pytest.raises(ValueError, match=r"--patch-size is 8, but in encoder\.pt it is 12"):
+    with pytest.raises(ValueError, match=r"encoder\.pt holds --encoder vit --patch-size 12"):
         rainbow.Args(pretrained=path, patch_size=8)
-    with pytest.raises(ValueError, match=r"--encoder is resnet, but in encoder\.pt it is vit"):
+    with pytest.raises(ValueError, match=r"encoder\.pt holds --encoder vit"):
         rainbow.Args(pretrained=path, encoder="resnet")
     for key, changed in {
         "norm.bias": {k: v for k, v in weights.items() if k != "norm.bias"},
@@ -94,7 +94,7 @@ def test_loading_is_strict():
         "cls_token": weights | {"cls_token": torch.ones(1, 1, 384)},
     }.items():
         torch.save(changed, path)
-        with pytest.raises(ValueError, match=f"the nearest, vit, differs at '{key}'"):
+        with pytest.raises(ValueError, match=f"for vit, {key} is"):
             rainbow.Args(pretrained=path)
     torch.save(weights | {"norm.bias": torch.full([192], torch.nan)}, path)
     with pytest.raises(ValueError, match="not finite"):

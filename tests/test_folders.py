@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def sha256(path):
 
 
 def hold(folder, ready):
-    with probe.Run(parse("probe", f"--run-dir {folder}"), "Pong", torch.device("cpu"), "model.pt"):
+    args = parse("probe", f"--run-dir {folder}")
+    with probe.open_run(args, "Pong", "model.pt", torch.device("cpu")):
         ready.set()
         time.sleep(60)
 
@@ -50,16 +52,16 @@ def test_a_second_process_is_refused_until_the_first_is_killed():
 
 @every_script
 def test_a_failure_frees_the_folder_and_the_signals(name):
-    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    handlers = [signal.getsignal(number) for number in probe.STOP_SIGNALS]
     with pytest.raises(ZeroDivisionError):
         train(name, each_step=lambda *_: 1 / 0)
-    assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
+    assert [signal.getsignal(number) for number in probe.STOP_SIGNALS] == handlers
     assert not Path("run/.lock").exists()
 
 
 def test_drafts_that_a_kill_left_do_not_pile_up():
     Path("run").mkdir()
-    Path("run/.checkpoint.pt.123.partial").touch()
+    Path("run/.checkpoint.pt.partial").touch()
     interrupt("probe")
     assert not list(Path("run").glob("*.partial"))
 
@@ -115,11 +117,8 @@ def test_damaged_results_are_not_overwritten():
     ("link", "flags"),
     [("runs", ""), ("runs", "--run-dir runs/a/b"), ("out", "--run-dir run --save-replay out")],
 )
-def test_a_link_to_purged_space_is_named(link, flags):
+def test_a_link_to_purged_space_gets_its_folder_again(link, flags):
     Path(link).symlink_to("purged")
-    with pytest.raises(SystemExit, match=f"{link} links to the missing purged; make that folder"):
-        rainbow.main(parse("rainbow", flags))
-    Path("purged").mkdir()
     rainbow.main(parse("rainbow", f"{flags} --collect-steps 0"))
     assert list(Path("purged").iterdir())
 
@@ -142,26 +141,28 @@ def test_a_second_signal_while_stopping_leaves_a_whole_checkpoint(during, monkey
     assert torch.load("run/checkpoint.pt", weights_only=True)["step"] == HALFWAY["probe"]
 
 
-def test_a_signal_while_tensorboard_writes_leaves_its_writer_alone(monkeypatch):
-    def interrupted(_, tag, *point):
-        if tag == "eval/f1":
-            signal.raise_signal(signal.SIGTERM)
+def test_a_signal_while_tensorboard_writes_does_not_deadlock(monkeypatch):
+    lock = threading.Lock()  # as its writer has
 
+    def interrupted(_, tag, *point):
+        with lock:
+            if tag == "eval/f1":
+                signal.raise_signal(signal.SIGTERM)
+
+    closings = []
     monkeypatch.setattr(probe.SummaryWriter, "add_scalar", interrupted)
-    monkeypatch.setattr(probe.SummaryWriter, "close", lambda _: pytest.fail("it could deadlock"))
+    monkeypatch.setattr(probe.SummaryWriter, "close", lambda _: closings.append(lock.locked()))
     with pytest.raises(SystemExit, match="143"):
         train("probe")
+    assert closings == [False]
 
 
 @pytest.mark.parametrize("name", ["pretrain", "probe"])
 def test_ctrl_c_while_data_loads_is_a_clean_exit(name, monkeypatch):
     script = SCRIPTS[name]
-    args = parse(name)
-    monkeypatch.setattr(script.tyro, "cli", lambda _: args)
-    monkeypatch.setattr(script.threading, "excepthook", script.threading.excepthook)
     monkeypatch.setattr(script, "valid_rows", lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises((SystemExit, KeyboardInterrupt), match="130"):
-        script.main()
+        train(name)
 
 
 @pytest.mark.parametrize("lost", ["observation", "terminal"])
@@ -171,7 +172,7 @@ def test_a_half_saved_set_of_data_is_completed(lost):
     whole = contents("out/Alien")
     for checkpoint in 0, 1:
         path = Path(f"out/Alien/{lost}_{checkpoint}.gz")
-        path.rename(path.with_name(f".{path.name}.123.partial"))
+        path.rename(path.with_name(f".{path.name}.partial"))
     train("rainbow", flags)
     assert contents("out/Alien") == whole
 
@@ -224,7 +225,10 @@ def test_a_disk_that_fills_under_tensorboard(name, monkeypatch):
             run.log({"charts/SPS": 1})
 
     flags = f"--checkpoint-every {HALFWAY[name]}"
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="is the disk full"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(SystemExit, match=r"error: .*No space left on device"),
+    ):
         train(name, flags, each_step=fill)
     assert torch.load("run/checkpoint.pt", weights_only=True)["step"] == HALFWAY[name]
     assert train(name, flags).steps > 0
@@ -253,7 +257,7 @@ def test_a_non_finite_priority_stops_the_run_and_is_never_saved(name, every, mon
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda path: None, "is not a file"),
+        (lambda path: None, "No such file"),
         (lambda path: path.write_text(json.dumps({"a": 1})), "not a dictionary of tensors"),
         (lambda path: sac.np.savez(path.open("wb"), w=[1]), "not a dictionary of tensors"),
         (lambda path: torch.save(torch.ones(3), path), "not a dictionary of tensors"),
@@ -269,5 +273,5 @@ def test_a_sound_file_of_another_kind_is_not_called_damaged(make, message):
 
 def test_missing_data_is_not_called_damaged():
     Path("data/Pong/action_1.gz").unlink()
-    with pytest.raises(SystemExit, match=r"data/Pong/action_1\.gz is missing"):
+    with pytest.raises(SystemExit, match=r"No such file or directory: .data/Pong/action_1\.gz"):
         train("probe")

@@ -148,7 +148,7 @@ def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
     use_meta(script, monkeypatch)
     if script is pretrain:
         dataset = pretrain.Dataset
-        monkeypatch.setattr(pretrain, "Dataset", lambda args, _: dataset(args, CPU))
+        monkeypatch.setattr(pretrain, "Dataset", lambda args, _, corrected: dataset(args, CPU))
 
     def wrap(function):
         def on_meta(*inputs):

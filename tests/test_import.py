@@ -58,7 +58,6 @@ def files_under(folder="data"):
 
 def samples():
     data = pretrain.Dataset(parse("pretrain", "--max-frames 1000"), CPU)
-    data.load()
     return len(data.starts)
 
 

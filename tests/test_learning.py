@@ -1,7 +1,6 @@
 """Each script learns a toy task through its real main, with networks shrunk to make it quick."""
 
 import math
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +53,7 @@ def correlation(predicted, observed):
 def test_spr_learns_to_play_and_to_predict(ssl, weight, hidden, spy, monkeypatch):
     monkeypatch.setattr(toys, "SideGame", toys.DodgingGame)
     monkeypatch.setattr(spr, "Encoder", CoarseEncoder)
-    monkeypatch.setattr(spr, "QNetwork", partial(spr.QNetwork, hidden=hidden))
+    monkeypatch.setattr(spr, "HIDDEN", hidden)
     objectives = spy.watch(spr, f"{ssl}_loss")
     updates = spy.watch(spr.Agent, "update")
     steps = "--total-timesteps 300 --learning-starts 100 --buffer-size 300 --eval-episodes 5"
@@ -83,7 +82,7 @@ def test_spr_learns_to_play_and_to_predict(ssl, weight, hidden, spy, monkeypatch
 def test_a_reward_beyond_n_steps_is_learnt_by_bootstrapping(name, flags, monkeypatch):
     script = SCRIPTS[name]
     monkeypatch.setattr(toys, "SideGame", toys.DelayedGame)
-    monkeypatch.setattr(script, "QNetwork", partial(script.QNetwork, hidden=64))
+    monkeypatch.setattr(script, "HIDDEN", 64)
     steps = "--total-timesteps 450 --learning-starts 100 --buffer-size 450 --eval-episodes 50"
     agent = train(name, f"{flags} {steps} --gamma {GAMMA} --n-step 1 --batch-size 16").agent
 

@@ -283,7 +283,7 @@ def test_spr_moves_its_target_by_tau_after_each_update(spy):
 def test_flags_reach_sprs_loss(ssl, coefficient, spy):
     updates = spy.watch(spr.Agent, "update")
     objectives = spy.watch(spr, f"{ssl}_loss")
-    flags = f"--ssl {ssl} {spr.flag(coefficient)} 0.125 --ssl-weight 0.5 --jumps 3 --batch-size 5"
+    flags = f"--ssl {ssl} --{coefficient} 0.125 --ssl-weight 0.5 --jumps 3 --batch-size 5"
     spy.train("spr", f"--total-timesteps {START + 1} {flags}")
     assert getattr(objectives[0], coefficient) == 0.125
     assert objectives[0].z_a.shape[:2] == (1 + 3, 5)

@@ -206,5 +206,5 @@ def test_with_gamma_zero_the_critics_target_is_the_reward(spy):
 )
 def test_flags_reach_the_self_supervised_loss(ssl, coefficient, spy):
     objectives = spy.watch(sac, f"{ssl}_loss")
-    spy.train("sac", f"{ONE_UPDATE} --ssl {ssl} {sac.flag(coefficient)} 0.125")
+    spy.train("sac", f"{ONE_UPDATE} --ssl {ssl} --{coefficient} 0.125")
     assert {getattr(call, coefficient) for call in objectives} == {0.125}

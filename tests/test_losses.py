@@ -34,10 +34,12 @@ def test_their_single_terms():
     z = (*leaves("z_a", "z_b"), torch.ones(8))
     match(spr.barlow_loss(*z, 0.0), EXPECTED["barlow"]["on_diagonal"])
     match(spr.barlow_loss(*z, 1.0) - spr.barlow_loss(*z, 0.0), EXPECTED["barlow"]["off_diagonal"])
-    for term, name in zip(
-        spr.vicreg_terms(*z), ["invariance", "variance", "covariance"], strict=True
-    ):
-        match(term, EXPECTED["vicreg"][name])
+    for script, mask in (spr, z[2:]), (pretrain, ()):
+        variances = [script.variance_term(view, *mask) for view in z[:2]]
+        covariances = [script.covariance_term(view, *mask) for view in z[:2]]
+        match(script.invariance_term(*z[:2], *mask), EXPECTED["vicreg"]["invariance"])
+        match(sum(variances) / 2, EXPECTED["vicreg"]["variance"])
+        match(sum(covariances), EXPECTED["vicreg"]["covariance"])
 
 
 @pytest.mark.parametrize("name", DECORRELATING)
@@ -65,12 +67,13 @@ def test_equation_10():
     assert spr.sum_over_jumps(torch.tensor([7.0])) == 7
 
 
-def test_dino():
+def test_dino(monkeypatch):
     (student,) = leaves("dino.student")
     loss, center = pretrain.dino_loss(student, TENSORS["dino.teacher"], TENSORS["dino.center"])
     match_gradients(loss, [student], EXPECTED["dino"])
     match(center[0], EXPECTED["dino"]["new_center"])
-    head = pretrain.DINOHead(12, 16, 6, 10)
+    monkeypatch.setattr(pretrain, "DINO_OUTPUTS", 10)
+    head = pretrain.DINOHead(12, 16, 6)
     fill(head, TENSORS, "dino.head.")
     match(head(TENSORS["z_a"])[:2], EXPECTED["dino"]["head_of_z_a_first2_rows"])
 

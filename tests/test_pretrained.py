@@ -47,6 +47,9 @@ WRAPPERS = {
 }
 
 
+LEFT_OUT = {".": 2, "state_dict.module.base_encoder": 5}
+
+
 @pytest.mark.parametrize("name", ["der", "nature", "vit", "resnet"])
 def test_the_encoder_is_found_by_its_keys_and_shapes(name, capsys):
     weights = encoder(name)
@@ -57,7 +60,7 @@ def test_the_encoder_is_found_by_its_keys_and_shapes(name, capsys):
         assert (found_name, method) == (name, "theirs")
         said = capsys.readouterr().out
         assert said.startswith(f"Took the {name} encoder at {place!r} in theirs.pth")
-        assert ("without head" in said) == (place in (".", "state_dict.module.base_encoder"))
+        assert said.endswith(f" {LEFT_OUT.get(place, 0)} tensors\n")
 
 
 def test_of_two_encoders_the_user_chooses():
@@ -67,7 +70,7 @@ def test_of_two_encoders_the_user_chooses():
         "teacher": behind("backbone.", teacher),
     }
     torch.save(saved, "dino.pth")
-    listed = r"'student.module.backbone' \(der\), 'teacher.backbone' \(der\); .* --pretrained-key"
+    listed = "'student.module.backbone', 'teacher.backbone'.* --pretrained-key"
     for key in None, "backbone", "teach":
         with pytest.raises(ValueError, match=listed):
             rainbow.Args(pretrained=Path("dino.pth"), pretrained_key=key)
@@ -100,14 +103,12 @@ def test_an_agents_own_model(toy_world):
 def test_a_partial_match_names_the_key_as_the_file_has_it():
     weights = encoder("nature")
     torch.save({"model": weights | {"0.weight": torch.ones(32, 4, 8, 8)}}, "four.pth")
-    problem = (
-        r"nature, differs at 'model.0.weight', which is \(32, 4, 8, 8\) and not \(32, 3, 8, 8\)"
-    )
+    problem = r"of 3 frames .*nature, model.0.weight is \(32, 4, 8, 8\) and not \(32, 3, 8, 8\)"
     with pytest.raises(ValueError, match=problem):
         probe.read_encoder(Path("four.pth"))
     del weights["4.bias"]
     torch.save(behind("module.", weights), "short.pth")
-    with pytest.raises(ValueError, match=r"'module\.4\.bias', which is missing"):
+    with pytest.raises(ValueError, match=r"module\.4\.bias is missing"):
         probe.read_encoder(Path("short.pth"))
 
 
@@ -116,8 +117,15 @@ def test_a_partial_match_names_the_key_as_the_file_has_it():
 )
 def test_more_layers_inside_are_no_head(name, key):
     torch.save(encoder(name) | {key: torch.ones(1, 1, 1, 1)}, "more.pth")
-    with pytest.raises(ValueError, match=f"'{key}', which is extra"):
+    with pytest.raises(ValueError, match=f"{key} is extra"):
         probe.read_encoder(Path("more.pth"))
+
+
+def test_another_dqn_is_held_against_the_encoder_that_begins_like_it():
+    dqn = {"0.weight": (16, 4, 8, 8), "0.bias": (16,), "2.weight": (32, 16, 4, 4), "2.bias": (32,)}
+    torch.save({f"conv.{key}": torch.ones(shape) for key, shape in dqn.items()}, "dqn.pth")
+    with pytest.raises(ValueError, match=r"for nature, conv\.0\.weight is \(16, 4, 8, 8\)"):
+        probe.read_encoder(Path("dqn.pth"))
 
 
 def test_torchs_old_format():
@@ -162,7 +170,7 @@ def test_standardizing_measures_information_and_not_scale(faint_features):
 def test_the_statistics_are_the_training_sets_and_last(faint_features):
     flags = f"{PROBING} --standardize"
     agent = train("probe", flags, "whole").agent
-    features = agent.encode(probe.Dataset(parse("probe", flags), 6, CPU), torch.arange(200))
+    features = agent.encode(probe.Dataset(parse("probe", flags), CPU), torch.arange(200))
     scaled = agent.standardizer(features)
     varies = (features != features[0]).any(dim=0)
     assert 0 < varies.sum() < len(varies)

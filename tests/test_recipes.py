@@ -1,7 +1,6 @@
 """docs/recipes.md, followed from its own text."""
 
 import os
-import platform
 import re
 import sys
 from pathlib import Path
@@ -40,13 +39,14 @@ def test_training_further(toy_world):
 
 
 def test_without_what_a_mac_lacks(toy_world, monkeypatch, capsys):
-    monkeypatch.setattr(platform, "libc_ver", lambda: ("", ""))
+    mac = SimpleNamespace(**vars(sys) | {"platform": "darwin"})
+    monkeypatch.setattr(spr, "sys", mac)
     monkeypatch.setattr(spr.ctypes, "CDLL", None)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.delattr(os, "sched_getaffinity")
     train("spr")
     assert "device cpu" in capsys.readouterr().out
-    monkeypatch.setattr(sweep, "sys", SimpleNamespace(**vars(sys) | {"platform": "darwin"}))
+    monkeypatch.setattr(sweep, "sys", mac)
     monkeypatch.setattr(sweep, "check_gpus", lambda: None)
     Path("job.py").write_text("import sys; open(sys.argv[-1] + '/results.json', 'w').write('[]')")
     sweep.main(["job.py"])

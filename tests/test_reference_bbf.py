@@ -211,7 +211,7 @@ def test_schedules(case):
     expected = expected["schedules"]
     args = bbf.Args(settings["agent"])
     progress = torch.arange(12_000, dtype=torch.float64) / bbf.ANNEALING_UPDATES
-    n, gamma = bbf.annealed(args.recipe, progress)
+    n, gamma = bbf.annealed(args, progress)
     assert n[expected["updates"]].tolist() == expected["n_step"]
     match(1 - gamma[expected["updates"]], [1 - value for value in expected["gamma"]])
     assert (n.diff().nonzero()[:, 0] + 1).tolist() == expected["n_step_drops_at"]

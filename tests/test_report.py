@@ -13,7 +13,7 @@ import report_inputs
 import report_statistics as statistics
 from PIL import Image
 from scipy import stats
-from short_runs import ROOT, curve, spr, train
+from short_runs import ROOT, SCRIPTS, curve, train
 from torch.utils.tensorboard import SummaryWriter
 
 
@@ -113,7 +113,14 @@ def test_different_settings_are_not_pooled(game, seed, args, message, printed):
     write_run("x", game, seed, 0, **args)
     with pytest.raises(SystemExit, match=message):
         printed("runs")
-    assert report_inputs.POOLED.startswith(spr.FREE_FLAGS)
+
+
+@pytest.mark.parametrize("name", ["spr", "rainbow", "probe", "sac", "bbf"])
+def test_the_flags_that_may_differ_on_resuming_are_those_pooled(name):
+    flags = SCRIPTS[name].Args.__dataclass_fields__
+    free = {flag for flag in flags if re.fullmatch(SCRIPTS[name].FREE_FLAGS, flag)}
+    pooled = {flag for flag in flags if re.fullmatch(report_inputs.POOLED, flag)}
+    assert pooled == free | {"seed", "env_id"}
 
 
 @pytest.mark.parametrize(

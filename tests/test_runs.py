@@ -22,6 +22,7 @@ from short_runs import (
 
 pytestmark = pytest.mark.usefixtures("toy_world")
 HALFWAY = {"spr": 31, "rainbow": 31, "pretrain": 3, "probe": 7, "sac": 47, "bbf": 31}
+NO_RUN = "run holds no run that this linear_probe.py can go on with"
 every_script = pytest.mark.parametrize("name", SCRIPTS)
 
 
@@ -56,7 +57,7 @@ def test_a_resumed_run_is_the_unbroken_run_bit_for_bit(name, flags, capsys):
     assert resumed.steps == whole.steps - HALFWAY[name]
     assert not torch.equal(flatten(whole.agent), whole.initial)
     torch.testing.assert_close(resumed.agent.state_dict(), whole.agent.state_dict(), rtol=0, atol=0)
-    for key in results().keys() - {"args", "seconds"}:
+    for key in results().keys() - {"args", "seconds", "run_id"}:
         assert results()[key] == results("whole")[key]
     for tag in set(events("whole").Tags()["scalars"]) - {"charts/SPS"}:
         assert curve(tag) == curve(tag, "whole"), tag
@@ -92,7 +93,7 @@ def test_a_finished_run_can_be_evaluated_at_more_length():
 
 def test_the_default_folder_and_the_command_that_goes_on(capsys, monkeypatch):
     script = SCRIPTS["probe"]
-    monkeypatch.setattr(script.Run, "speed", lambda _: signal.raise_signal(signal.SIGINT) or {})
+    monkeypatch.setattr(script.Run, "log", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(SystemExit):
         script.main(parse("probe", "--seed 3 --exp-name '../a b|c'"))
     (folder,) = Path("runs").iterdir()
@@ -118,9 +119,9 @@ def test_other_settings_are_refused_by_name(name):
         (lambda path: path.write_text(""), "checkpoint.pt is damaged"),
         (lambda path: torch.save(torch.nn.Linear(1, 1), path), "not a dictionary of tensors"),
         (lambda path: path.write_text("notes"), "not a dictionary of tensors"),
-        (lambda path: torch.save({"w": torch.ones(1)}, path), "not a run of linear_probe.py"),
-        (lambda path: torch.save({"format": 2}, path), "needs a newer"),
-        (lambda path: path.rename("run/results.json"), "not a run of linear_probe.py"),
+        (lambda path: torch.save({"w": torch.ones(1)}, path), NO_RUN),
+        (lambda path: torch.save(torch.load(path) | {"format": 2}, path), NO_RUN),
+        (lambda path: path.rename("run/results.json"), NO_RUN),
     ],
 )
 def test_damaged_and_foreign_files_are_left_alone(damage, message):
@@ -134,7 +135,7 @@ def test_damaged_and_foreign_files_are_left_alone(damage, message):
 
 def test_a_file_in_place_of_the_folder():
     Path("run").write_text("notes")
-    with pytest.raises(SystemExit, match="cannot write the run folder"):
+    with pytest.raises(SystemExit, match=r"error: .*File exists: .*run"):
         train("probe")
 
 
@@ -177,7 +178,10 @@ def test_a_failed_write_keeps_the_old_file():
 
 
 def test_runs_that_start_in_the_same_second_get_their_own_folders():
-    assert len({SCRIPTS["spr"].new_folder("x") for _ in range(3)}) == 3
+    for _ in range(3):
+        with SCRIPTS["probe"].open_run(parse("probe"), "x", "model.pt", torch.device("cpu")):
+            pass
+    assert len(list(Path("runs").iterdir())) == 3
 
 
 def test_a_signal_does_not_wait_for_sacs_evaluation(monkeypatch):
@@ -192,7 +196,7 @@ def test_a_signal_does_not_wait_for_sacs_evaluation(monkeypatch):
         *((name, "--learning-rate nan", "--learning-rate must be") for name in SCRIPTS),
         *((name, "--batch-size 0", "--batch-size must be") for name in SCRIPTS),
         ("spr", "--env-id Pnog", "nearest is Pong"),
-        ("spr", "--gamma 1.5", "--gamma must be in [0, 1]"),
+        ("spr", "--gamma 1.5", "--gamma must be at least 0, at most 1"),
         ("spr", "--seed -1", "--seed must be"),
         ("spr", "--ssl-weight inf", "--ssl-weight must be"),
         ("spr", "--total-timesteps 25", "must exceed --learning-starts"),
@@ -201,18 +205,23 @@ def test_a_signal_does_not_wait_for_sacs_evaluation(monkeypatch):
         ("rainbow", "--patch-size 8", "needs --encoder vit"),
         ("rainbow", "--save-replay new --collect-steps 2000000000", "lower --collect-steps"),
         ("rainbow", "--collect-steps 5", "needs --save-replay"),
-        ("rainbow", "--pretrained nowhere.pt", "nowhere.pt is not a file"),
+        ("rainbow", "--pretrained nowhere.pt", "No such file or directory: 'nowhere.pt'"),
         ("pretrain", "--ssl dino", "need --encoder vit"),
         ("pretrain", "--data nowhere", "nowhere holds no"),
-        ("pretrain", "--games Alien", "data/Alien/observation_0.gz"),
+        ("pretrain", "--games Alien", "the checkpoints of Alien in data are []"),
         ("pretrain", "--checkpoints 2", "are [1]"),
         ("pretrain", "--max-frames 10", "less than a batch"),
         ("pretrain", "--data None --max-frames 2000000000", "lower --max-frames"),
         ("pretrain", "--encoder resnet --batch-size 500000", "lower --batch-size"),
-        ("probe", "--train-size 2", "at least --batch-size"),
+        ("probe", "--train-size 2", "--train-size must be at least 4"),
+        (
+            "probe",
+            "--no-freeze-encoder --train-size 9000000 --batch-size 9000000",
+            "or --batch-size",
+        ),
         ("bbf", "--ssl barlow --replay-ratio 3", "--replay-ratio must be even"),
         ("bbf", "--replay-ratio 0 --reset-interval None", "--replay-ratio must be"),
-        ("bbf", "--gamma 1", "--gamma must be in [0, 1)"),
+        ("bbf", "--gamma 1", "--gamma must be at least 0, at most 0.999999"),
         ("bbf", "--n-step 1 --early-bootstrap", "its own target"),
         ("bbf", "--learning-starts 9", "at least 10"),
         ("bbf", "--total-timesteps 29", "must exceed --learning-starts + 1"),
@@ -220,7 +229,7 @@ def test_a_signal_does_not_wait_for_sacs_evaluation(monkeypatch):
         ("bbf", "--width 2048", "--width must be"),
         ("sac", "--total-timesteps 30", "must exceed 2 x --learning-starts"),
         ("sac", "--image-size 14", "at least 15"),
-        ("sac", "--jumps 16", "--jumps must fit"),
+        ("sac", "--jumps 16", "--jumps must be at least 1, at most 15"),
     ],
 )
 def test_bad_input(name, flags, message, capsys):

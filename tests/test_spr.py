@@ -36,7 +36,7 @@ def test_defaults_follow_the_variant(ssl, settings):
         args.ssl_weight,
         args.covariance_weight,
     ) == settings
-    assert spr.Args(ssl, ssl_weight=0).variant.ssl_weight == 0
+    assert spr.Args(ssl, ssl_weight=0).ssl_weight == 0
     assert spr.Args(ssl, jumps=0, stop_gradient=False).exp_name == f"spr-{ssl}-zerojump-nostopgrad"
 
 
@@ -89,7 +89,7 @@ def test_each_stack_gets_its_own_shift_and_intensity():
 
 
 def test_noise_is_factorised_and_off_in_evaluation():
-    layer, x = spr.NoisyLinear(16, 4, sigma=0.5), torch.randn(3, 16)
+    layer, x = spr.NoisyLinear(16, 4), torch.randn(3, 16)
     assert layer.weight_sigma.unique() == 0.125 and layer.bias_sigma.unique() == 0.25
     assert 0.2 < layer.weight_mu.abs().max() <= 0.25
     torch.manual_seed(1)

@@ -123,7 +123,7 @@ def test_bad_input(flags, message, capsys):
         ("--variants byol barlow --games Pnog", ["unknown game 'Pnog'; the nearest is Pong"]),
         ("--ssl-wieght 1", ["there is no flag --ssl-wieght; the nearest is --ssl-weight"]),
         ("--grid jump=0,1", ["there is no flag --jump; the nearest is --jumps"]),
-        ("--grid gamma=0.9,2,3", ["--gamma must be in [0, 1]"]),
+        ("--grid gamma=0.9,2,3", ["--gamma must be at least 0, at most 1"]),
         ("--job 2", ["the nearest is --jobs"]),
         ("--jumps five", ["Error parsing --jumps: invalid literal"]),
         ("--variants none Byol --games Pong Alein", ["'Alein'; the nearest is Alien", "is byol"]),
@@ -275,7 +275,7 @@ def test_the_commands_that_reproduce_the_papers(capsys, checked_here, monkeypatc
         sweep, "TABLES", {name: {"games": x["games"][:1]} for name, x in sweep.TABLES.items()}
     )
     monkeypatch.setattr(report, "read_paths", lambda _: ([], []))
-    monkeypatch.setattr(report, "draw_all", lambda *_: None)
+    monkeypatch.setattr(report, "draw_scores", lambda *_: None)
     torch.save(SCRIPTS["probe"].ViT(8).state_dict(), "vit.pt")
 
     folders = set()

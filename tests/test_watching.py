@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import toys
+import tqdm
 from short_runs import SCRIPTS, SHORT, curve, results, sac, signal_at, spr, train
 from spies import Spy, watch_batch_norm
-from test_atari import policy
 from test_commands import run
 
 atari = pytest.mark.parametrize("name", ["spr", "rainbow", "bbf"])
@@ -42,15 +42,16 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up(name, toy_world, monk
     assert curve("eval/episodic_return") == curve("eval/episodic_return", "whole")
 
 
-def test_the_frame_cap_ends_games_and_the_bar_counts_frames(capsys, monkeypatch):
-    bar = spr.tqdm
-    monkeypatch.setattr(spr, "tqdm", lambda **options: bar(**options | {"mininterval": 0}))
-    steps = []
-    idle = policy(lambda obs: steps.append(1) or torch.zeros(len(obs)).long(), 4)
-    args = spr.Args(env_id="Breakout", eval_episodes=2, eval_max_frames=400)
-    assert spr.evaluate(idle, args, epsilon=0)["capped_episodes"] == 2
-    assert 90 <= len(steps) <= 100
-    assert "frame 360 of at most 400" in capsys.readouterr().err
+@pytest.mark.parametrize(("terminal", "lines"), [(True, 120), (False, 2)])
+def test_a_bar_refreshes_each_second_in_a_terminal_and_each_minute_in_a_log(
+    terminal, lines, capsys, monkeypatch
+):
+    clock = [0.0]
+    monkeypatch.setattr(tqdm.std, "time", lambda: clock[0])
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    for step in spr.progress(range(480), "training"):
+        clock[0] = (step + 1) / 4
+    assert capsys.readouterr().err.count("training") == lines + 2  # and at its start and its end
 
 
 @atari
@@ -120,7 +121,8 @@ def test_track_mirrors_tensorboard_and_a_resumed_run_stays_one(toy_world, monkey
     run("linear_probe", f"{SHORT['probe']} --run-dir run {tracking}")
     (record,) = Path("wandb").glob("offline-run-*/*.wandb")
     assert record.name == f"run-{run_id}.wandb"
-    for text in "a-project", "a-team", "losses/cross_entropy", "eval/f1", "train_size":
+    name = "PongNoFrameskip-v4__probe-der__1"
+    for text in "a-project", "a-team", "losses/cross_entropy", "eval/f1", "train_size", name:
         assert text.encode() in record.read_bytes()
 
 

@@ -37,6 +37,7 @@ class ColourTask:
 
     def __init__(self, length=20):
         self.length, self.control_steps = length, 0
+        self.renderer = "a toy"
         self.task = SimpleNamespace(random=np.random.RandomState())
         self.physics = SimpleNamespace(render=self.render, free=lambda: None)
 

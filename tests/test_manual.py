@@ -1,0 +1,85 @@
+"""Each command that the manual shows still works: a script's is run, at a tiny size."""
+
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+from short_runs import ROOT, SCRIPTS, SHORT, SMALL_VIT, probe, results, train
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+NAMES = {script.__name__: name for name, script in SCRIPTS.items()}
+# The tests that run each page's Python programs.
+PROGRAMS = {
+    "development.md": "test_edits.py",
+    "recipes.md": "test_recipes.py",
+    "runs.md": "test_reuse.py",
+    "spr_ssl_atari.md": "test_reuse.py",
+}
+
+
+def commands():
+    """Each file that follows `python` in a block of shell commands, with its flags."""
+    found = set()
+    for page in PAGES.values():
+        for block in re.findall(r"```bash\n(.*?)```", page, re.S):
+            for file, flags in re.findall(
+                r"python (\S+)\.py([^&#>\n]*)", block.replace("\\\n", "")
+            ):
+                found.add((file, shlex.join(shlex.split(flags))))
+    return sorted(found)
+
+
+@pytest.fixture
+def users_files(toy_world):
+    for game in "Breakout", "MsPacman":
+        toys.write_data(Path("data", game), 1, **toys.moving_block(60))
+    weights = probe.make_encoder("der", None)[0].state_dict()
+    for file in "runs/tov/encoder.pt", "runs/der/model.pt", "final_encoder.pth":
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(weights, file)
+    torch.save({"teacher": weights}, "checkpoint.pth")
+
+
+@pytest.mark.parametrize(("file", "flags"), [x for x in commands() if Path(x[0]).name in NAMES])
+def test_a_scripts_command(file, flags, users_files):
+    assert (ROOT / f"{file}.py").exists()
+    name = NAMES[Path(file).name]
+    tiny = SHORT[name].replace("--encoder der", "").replace("--env-id Pong", "")
+    tiny += " --no-compile --run-dir run"
+    if "--capture-video" in flags:  # the toys have no screen to film
+        tiny += " --no-capture-video"
+    if "--save-replay" in flags:
+        tiny += " --save-replay new --collect-steps 5"
+    if "dino" in flags:
+        tiny += f" {SMALL_VIT} --max-frames 6 --batch-size 2 --epochs 1"
+    if name == "bbf":
+        tiny += " --replay-ratio 2"
+    assert train(name, f"{flags} {tiny}").steps > 0
+    assert results()["script"] == Path(file).name
+
+
+@pytest.mark.parametrize("tool", sorted({x for x, _ in commands() if x.startswith("benchmark/")}))
+def test_a_tool_has_the_flags_that_are_shown(tool, capsys):
+    module = importlib.import_module(Path(tool).name)
+    with pytest.raises(SystemExit, match="0"):
+        if hasattr(module, "argparse"):
+            module.main(["--help"])
+        else:
+            module.tyro.cli(module.main, args=["--help"])
+    known = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    shown = {word for file, flags in commands() if file == tool for word in shlex.split(flags)}
+    shown = {word for word in shown if re.fullmatch(r"--[\w-]+", word)}
+    if tool == "benchmark/sweep":  # it hands other flags on to a script
+        fields = (name for script in SCRIPTS.values() for name in script.Args.__dataclass_fields__)
+        known |= {"--" + name.replace("_", "-") for name in fields}
+    assert shown <= known
+
+
+def test_every_page_with_a_program_has_a_test_that_reads_it():
+    assert {name for name, page in PAGES.items() if "```python" in page} == PROGRAMS.keys()
+    for page, test in PROGRAMS.items():
+        assert f"docs/{page}" in (ROOT / "tests" / test).read_text()
