@@ -121,7 +121,9 @@ def peak_bytes() -> int:
     )
 
 
-def measure(case: Case, mode: str, seconds: float, profile: bool) -> dict[str, Any]:
+def measure(
+    case: Case, mode: str, seconds: float, profile: bool, floor: bool = True
+) -> dict[str, Any]:
     """Runs the script's main, and takes over the iterator that drives its loop."""
     script: Any = importlib.import_module(case.script)
     real_steps = script.Run.steps
@@ -148,7 +150,7 @@ def measure(case: Case, mode: str, seconds: float, profile: bool) -> dict[str, A
                 yield from take(pair)
             key = "self_device_time_total" if GPU else "self_cpu_time_total"
             found["profile"] = profiler.key_averages().table(sort_by=key, row_limit=15)
-        if mode == "eager":
+        if floor and mode == "eager":
             found["rate"] = matmul_rate(case.bf16)
             countable = nullcontext() if GPU else sdpa_kernel(SDPBackend.MATH)
             with FlopCounterMode(display=False) as counter, countable:
@@ -175,6 +177,14 @@ def measure(case: Case, mode: str, seconds: float, profile: bool) -> dict[str, A
             write_data(Path("data/MsPacman"), 20_000 if GPU else 1_000)
         script.main(tyro.cli(script.Args, args=shlex.split(flags)))
     return found
+
+
+def measure_apart(
+    case: Case, mode: str, seconds: float, profile: bool = False, floor: bool = True
+) -> dict[str, Any]:
+    """In a process of its own, for its peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, case, mode, seconds, profile, floor).result()
 
 
 def write_data(folder: Path, rows: int) -> None:
@@ -213,14 +223,11 @@ def main(argv: list[str] | None = None) -> None:
     notes = []
     for name in args.cases:
         found = {}
-        for mode in modes:  # each in a process of its own, for its peak memory
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                try:
-                    found[mode] = pool.submit(
-                        measure, CASES[name], mode, args.seconds, args.profile
-                    ).result()
-                except (Exception, SystemExit) as error:
-                    notes.append(f"{name}, {mode}, failed: {error!r}")
+        for mode in modes:
+            try:
+                found[mode] = measure_apart(CASES[name], mode, args.seconds, args.profile)
+            except (Exception, SystemExit) as error:
+                notes.append(f"{name}, {mode}, failed: {error!r}")
         cells = [f"{1000 * found[m]['seconds']:.2f}" if m in found else "-" for m in MODES]
         if eager := found.get("eager"):
             floor, best = eager["flops"] / eager["rate"], min(x["seconds"] for x in found.values())
