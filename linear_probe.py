@@ -211,7 +211,8 @@ class ViT(nn.Module):
     def positions(self, side: int) -> Tensor:
         """The table resampled to side x side patches: [1, 1 + side^2, F].
 
-        Resampling is linear, so it is one matrix, found by resampling the identity, on each axis.
+        Resampling is linear, so it is one matrix on each axis, found by resampling the identity.
+        Unlike that of F.interpolate, its backward pass is deterministic on a GPU.
         """
         eye = torch.eye(self.grid, device=self.pos_embed.device)[None, None]
         scale = ((side + 0.1) / self.grid, 1.0)  # the 0.1 is the authors', and shifts the samples
@@ -429,7 +430,7 @@ def main(args: Args | None = None) -> None:
     with open_run(args, args.env_id, "model.pt", device) as run:
         if args.pretrained:
             pin_pretrained(run, args.pretrained)
-        data = same_data(run, device)
+        data = load_data(run, device)
         agent = Agent(args, data.actions, device)
         if run.finished:
             agent.load_state_dict(run.saved["weights"])
@@ -471,8 +472,8 @@ def main(args: Args | None = None) -> None:
 # --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
 
 
-def same_data(run: "Run", device: torch.device) -> Dataset:
-    """The oldest runs took 501 for the last checkpoint, and ignored a ring's write position."""
+def load_data(run: "Run", device: torch.device) -> Dataset:
+    """The oldest runs' was not `corrected` for SGI's numbers, or for a ring's write position."""
     for corrected in True, False:
         data = Dataset(run.args, device, corrected)
         if run.saved.get("data", data.checksum) == data.checksum:
@@ -480,6 +481,7 @@ def same_data(run: "Run", device: torch.device) -> Dataset:
                 say("warning: this run goes on with misread data; a new run would not\n")
             return data
         del data  # before its memory is needed again
+        torch.cuda.empty_cache()
     sys.exit(f"error: the data has changed since {run.folder} began; change --run-dir")
 
 
@@ -792,7 +794,7 @@ def pin_pretrained(run: "Run", path: Path) -> None:
 
 # --- Checking the flags ---
 
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+# A pattern for the flags that leave the method as it is, and so may differ when a run is resumed.
 FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
 
 
@@ -1036,13 +1038,13 @@ class Run:
         parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
         parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
         floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
-        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        self.check("a saved value", sum(float(x.sum()) for x in floats))
         parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
-        """Yields the steps still to take, and between some saves the agent and the other parts."""
+        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)
@@ -1134,7 +1136,8 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
             held.callback(lock.unlink, missing_ok=True)
             run = Run(args, name, folder / weights, device)
             for number in STOP_SIGNALS:
-                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
+                if number == signal.SIGINT or not ignored:
                     held.callback(signal.signal, number, signal.signal(number, run.stop))
             if args.track:
                 tracker = track(args, title, run.header["run_id"])

@@ -268,7 +268,8 @@ class ViT(nn.Module):
     def positions(self, side: int) -> Tensor:
         """The table resampled to side x side patches: [1, 1 + side^2, F].
 
-        Resampling is linear, so it is one matrix, found by resampling the identity, on each axis.
+        Resampling is linear, so it is one matrix on each axis, found by resampling the identity.
+        Unlike that of F.interpolate, its backward pass is deterministic on a GPU.
         """
         eye = torch.eye(self.grid, device=self.pos_embed.device)[None, None]
         scale = ((side + 0.1) / self.grid, 1.0)  # the 0.1 is the authors', and shifts the samples
@@ -428,7 +429,10 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer(nn.Module):
-    """A prioritised ring. Row t is a frame, the action taken on seeing it, its reward and done."""
+    """A prioritised ring. Row t is a frame, the action taken on seeing it, its reward and done.
+
+    Only the Buffers are saved. A resumed run fills the rest by playing its actions back.
+    """
 
     def __init__(self, args: Args, device: torch.device) -> None:
         super().__init__()
@@ -611,9 +615,9 @@ def main(args: Args | None = None) -> None:
             if (step + 1) % args.target_network_frequency == 0:
                 agent.target.load_state_dict(agent.online.state_dict())
 
-            # 3. Take the action, and store what happened.
-            row, episode = game.step(action)
-            add(*row)
+            # 3. Take the action, and store it. Rewards are clipped, and a lost life counts as done.
+            experience, episode = game.step(action)
+            add(*experience)
 
             # 4. Measure.
             run.log(episode)
@@ -682,7 +686,7 @@ class Game:
         self.length = 0
 
     def step(self, action: int) -> tuple[tuple, dict[str, float]]:
-        """Returns a row for replay (frame, action, reward, done) and, at game over, the score."""
+        """Returns (frame, action, clipped reward, done) for replay and, at game over, the score."""
         seen = self.obs[-1]
         frame, reward, terminated, truncated, info = self.env.step(action)
         done = terminated or truncated or info["lives"] < self.lives
@@ -716,8 +720,8 @@ def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Call
     if run.finished:
         agent.online.load_state_dict(run.saved["weights"])
     elif run.saved:
-        for row, _ in game.play_back(run.saved["game"]):
-            add(*row)
+        for experience, _ in game.play_back(run.saved["game"]):
+            add(*experience)
         replay.load_state_dict(run.saved["replay"])
         run.restore(agent)
         if run.owes_evaluation:
@@ -1008,7 +1012,7 @@ def pin_pretrained(run: "Run", path: Path) -> None:
 
 # --- Checking the flags ---
 
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+# A pattern for the flags that leave the method as it is, and so may differ when a run is resumed.
 FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
 FREE_FLAGS += r"|eval_\w+|capture_video|save_replay|collect_steps"
 
@@ -1255,13 +1259,13 @@ class Run:
         parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
         parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
         floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
-        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        self.check("a saved value", sum(float(x.sum()) for x in floats))
         parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
-        """Yields the steps still to take, and between some saves the agent and the other parts."""
+        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)
@@ -1353,7 +1357,8 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
             held.callback(lock.unlink, missing_ok=True)
             run = Run(args, name, folder / weights, device)
             for number in STOP_SIGNALS:
-                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
+                if number == signal.SIGINT or not ignored:
                     held.callback(signal.signal, number, signal.signal(number, run.stop))
             if args.track:
                 tracker = track(args, title, run.header["run_id"])

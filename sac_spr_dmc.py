@@ -218,7 +218,7 @@ class Args:
 
 
 # --- The paper's equations ---
-# The embeddings z are [..., B, D], and equations 1 to 8 give [...]: one value for each jump. A mask
+# The embeddings z are [..., B, D], and each loss gives [...]: one value for each jump. A mask
 # [..., B] says which samples count. No sequence here crosses an episode's end, so it is all ones.
 
 
@@ -270,9 +270,9 @@ def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
 
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
     """VICReg, equation 8. As in its code, v is the mean over the two views and c their sum."""
+    s = invariance_term(z_a, z_b, mask)
     v = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
     c = covariance_term(z_a, mask) + covariance_term(z_b, mask)
-    s = invariance_term(z_a, z_b, mask)
     return VARIANCE_WEIGHT * v + covariance_weight * c + INVARIANCE_WEIGHT * s
 
 
@@ -958,7 +958,7 @@ def mean_q_value(agent: Agent, replay: ReplayBuffer) -> Tensor:
 
 # --- Checking the flags ---
 
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+# A pattern for the flags that leave the method as it is, and so may differ when a run is resumed.
 FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
 FREE_FLAGS += r"|eval_\w+|capture_video"
 
@@ -1191,13 +1191,13 @@ class Run:
         parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
         parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
         floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
-        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        self.check("a saved value", sum(float(x.sum()) for x in floats))
         parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
-        """Yields the steps still to take, and between some saves the agent and the other parts."""
+        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)
@@ -1289,7 +1289,8 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
             held.callback(lock.unlink, missing_ok=True)
             run = Run(args, name, folder / weights, device)
             for number in STOP_SIGNALS:
-                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
+                if number == signal.SIGINT or not ignored:
                     held.callback(signal.signal, number, signal.signal(number, run.stop))
             if args.track:
                 tracker = track(args, title, run.header["run_id"])

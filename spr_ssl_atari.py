@@ -15,7 +15,7 @@ Cagatan and Akgun, "Uncovering RL Integration in SSL Loss", https://arxiv.org/ab
 
     python spr_ssl_atari.py --ssl barlow --env-id PongNoFrameskip-v4
 
-Shapes: B batch, K jumps, A actions, Z atoms, D embedding width.
+Shapes: B batch, K jumps, k steps that count, N any number, A actions, Z atoms, D embedding width.
 
 The method runs from here to the end of main: settings, equations, networks, replay, Agent and the
 loop. After it come the environment, evaluation, diagnostics and what every script has.
@@ -67,7 +67,7 @@ from tqdm import tqdm
 class Variant(NamedTuple):
     objective: str  # its branch in Agent.ssl_loss
     masked: bool  # leave out predictions at and after a terminal state
-    weighted: bool  # weight each sample's loss by its replay importance weight
+    weighted: bool  # weight each sample's BYOL loss by its replay importance weight
     batch_size: int
     updates_per_step: int
     ssl_weight: float
@@ -169,14 +169,14 @@ class Args:
     n_step: int = 10
     """rewards summed before bootstrapping"""
     tau: float = 1.0
-    """how far the target network moves toward the online one after each update"""
+    """how far the target network moves toward the online one after each update; 1 copies it"""
     bootstrap_through_terminals: bool = False
     """reproduce the official code's bug, which sees a terminal only at a return's first step"""
 
     jumps: int = 5
     """K, the steps predicted; 0 is ZeroJump (Table 2)"""
     stop_gradient: bool = True
-    """keep the gradient out of the prediction targets (Table 1)"""
+    """keep the gradient out of the targets; otherwise the online network makes them (Table 1)"""
     ssl_weight: float | None = None
     """the SSL loss's weight (default: SPR's 5; our own 1e-3 for Barlow Twins and 1 for VICReg)"""
     barlow_lambda: float = 0.0051
@@ -213,7 +213,7 @@ class Args:
 
 
 # --- The paper's equations ---
-# The embeddings z are [..., B, D], and equations 1 to 8 give [...]: one value for each jump. A mask
+# The embeddings z are [..., B, D], and each loss gives [...]: one value for each jump. A mask
 # [..., B] of zeros and ones says which samples count.
 # Equation 11, the normalised score, is `normalised` in benchmark/report_statistics.py.
 
@@ -266,9 +266,9 @@ def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
 
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
     """VICReg, equation 8. As in its code, v is the mean over the two views and c their sum."""
+    s = invariance_term(z_a, z_b, mask)
     v = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
     c = covariance_term(z_a, mask) + covariance_term(z_b, mask)
-    s = invariance_term(z_a, z_b, mask)
     return VARIANCE_WEIGHT * v + covariance_weight * c + INVARIANCE_WEIGHT * s
 
 
@@ -282,7 +282,8 @@ def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
 def spr_loss(losses: Tensor, mask: Tensor, weights: Tensor) -> Tensor:
     """Equation 9: the mean of L [K, B] under the terminal mask M and the weights omega [B].
 
-    As in SPR's code, omega's largest value is 1, not its sum; lambda is 0; gamma is --ssl-weight.
+    As in SPR's code, omega's largest value is 1, not its sum, and lambda is 0 unless K is. Gamma is
+    --ssl-weight.
     """
     return (losses * mask * weights).mean()
 
@@ -418,7 +419,7 @@ class QNetwork(nn.Module):
 
     def head(self, h: Tensor) -> Tensor:  # [B, 64, 7, 7] -> log-probabilities [B, A, Z]
         x = h.flatten(1)
-        # The same value, with its gradient over sqrt 2, for two streams (Wang et al., 2016).
+        # x is unchanged, but two streams divide its gradient by sqrt 2 (Wang et al., 2016).
         x = x.detach().lerp(x, 0.5**0.5)
         return dueling(self.value(x), self.advantage(x))
 
@@ -460,7 +461,10 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer(nn.Module):
-    """A prioritised ring. Row t is a frame, the action taken on seeing it, its reward and done."""
+    """A prioritised ring. Row t is a frame, the action taken on seeing it, its reward and done.
+
+    Only the Buffers are saved. A resumed run fills the rest by playing its actions back.
+    """
 
     def __init__(self, args: Args, device: torch.device) -> None:
         super().__init__()
@@ -555,6 +559,7 @@ class ReplayBuffer(nn.Module):
 
         `crops` is a view, not a copy: crops[i] is the 84x84 window whose corner is byte i of the
         buffer. With a side of 92, row 1 shifted by (2, 3) has its corner at (92 + 2) * 92 + 3.
+        On a CPU this is twice as fast as unfold, and channels last speeds up the convolutions.
         """
         side = self.frames.shape[-1]
         places = self.frames.numel() - (84 - 1) * (side + 1)  # the last one ends at the last byte
@@ -570,7 +575,7 @@ class ReplayBuffer(nn.Module):
 
 
 def augment(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
-    """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84], over 255."""
+    """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84] near 0..1."""
     stacks = stacks.reshape(-1, STACK)
     shifts = torch.randint(2 * PAD + 1, (len(stacks), 2), device=stacks.device)
     noise = torch.randn(len(stacks), 1, 1, 1, device=stacks.device).clamp(-2, 2)  # as in SPR's code
@@ -583,13 +588,6 @@ def augment(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
 def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
     """Adam as one kernel that a CUDA graph can capture."""
     return torch.optim.Adam(parameters, lr, fused=True, capturable=True, **options)
-
-
-@torch.no_grad()
-def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
-    """The target update: target += tau * (online - target), where tau is a number or a tensor."""
-    for old, new in zip(target.parameters(), online.parameters(), strict=True):
-        old.lerp_(new, tau)
 
 
 class Agent(nn.Module):
@@ -622,7 +620,7 @@ class Agent(nn.Module):
 
     def rl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each sample's cross-entropy and KL divergence to the n-step, double-Q target."""
-        with torch.no_grad():  # the online network picks the action at o_n; the target values it
+        with torch.no_grad():  # each on its own view of o_n: online picks, and target values
             best = greedy(self.online(augment(replay, batch.stacks[-1])), self.atoms)
             next_p = of_action(self.target(augment(replay, batch.stacks[-1])), best).exp()
             target = c51_target(next_p, batch.returns, batch.discounts, self.atoms)
@@ -643,7 +641,7 @@ class Agent(nn.Module):
         for k in range(args.jumps):
             latents.append(self.transition(latents[k], batch.actions[k]))
 
-        # 2. Choose the steps that count. SPR gives k = 0 no weight (lambda = 0 in equation 9).
+        # 2. Choose the steps that count. SPR's lambda = 0 leaves out k = 0, unless K = 0 too.
         first = 1 if variant.objective == "byol" and args.jumps > 0 else 0
         steps = slice(first, args.jumps + 1)
         mask = batch.mask[steps]  # [k, B]
@@ -695,7 +693,8 @@ class Agent(nn.Module):
         replay.prioritise(batch.rows, kl**PRIORITY_EXPONENT)
 
         # 4. Move the target network. It takes over this update's noise too.
-        move_toward(self.target, self.online, self.args.tau)
+        for old, new in zip(self.target.parameters(), self.online.parameters(), strict=True):
+            old.lerp_(new.detach(), self.args.tau)
         for old, new in zip(self.target.buffers(), self.online.buffers(), strict=True):
             old.copy_(new)
         return {f"losses/{name}": value.detach() for name, value in losses.items()}
@@ -736,9 +735,9 @@ def main(args: Args | None = None) -> None:
                 for _ in range(agent.args.updates_per_step):
                     losses = update(beta)
 
-            # 3. Take the action, and store what happened.
-            row, episode = game.step(action)
-            add(*row)
+            # 3. Take the action, and store it. Rewards are clipped, and a lost life counts as done.
+            experience, episode = game.step(action)
+            add(*experience)
 
             # 4. Measure.
             run.log(episode)
@@ -807,7 +806,7 @@ class Game:
         self.length = 0
 
     def step(self, action: int) -> tuple[tuple, dict[str, float]]:
-        """Returns a row for replay (frame, action, reward, done) and, at game over, the score."""
+        """Returns (frame, action, clipped reward, done) for replay and, at game over, the score."""
         seen = self.obs[-1]
         frame, reward, terminated, truncated, info = self.env.step(action)
         done = terminated or truncated or info["lives"] < self.lives
@@ -841,8 +840,8 @@ def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Call
     if run.finished:
         agent.online.load_state_dict(run.saved["weights"])
     elif run.saved:
-        for row, _ in game.play_back(run.saved["game"]):
-            add(*row)
+        for experience, _ in game.play_back(run.saved["game"]):
+            add(*experience)
         replay.load_state_dict(run.saved["replay"])
         run.restore(agent)
         if run.owes_evaluation:
@@ -969,7 +968,7 @@ def diagnose(network: QNetwork, replay: ReplayBuffer, threshold: float) -> dict[
 
 # --- Checking the flags ---
 
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+# A pattern for the flags that leave the method as it is, and so may differ when a run is resumed.
 FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
 FREE_FLAGS += r"|eval_\w+|capture_video|dormant_threshold"
 
@@ -1203,13 +1202,13 @@ class Run:
         parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
         parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
         floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
-        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        self.check("a saved value", sum(float(x.sum()) for x in floats))
         parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
-        """Yields the steps still to take, and between some saves the agent and the other parts."""
+        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)
@@ -1301,7 +1300,8 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
             held.callback(lock.unlink, missing_ok=True)
             run = Run(args, name, folder / weights, device)
             for number in STOP_SIGNALS:
-                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
+                if number == signal.SIGINT or not ignored:
                     held.callback(signal.signal, number, signal.signal(number, run.stop))
             if args.track:
                 tracker = track(args, title, run.header["run_id"])

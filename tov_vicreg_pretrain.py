@@ -81,7 +81,7 @@ VARIANCE_EPS = 1e-4  # added under the square root
 LARS_MOMENTUM = 0.9
 LARS_TRUST = 0.001  # a matrix's step, as a share of its norm
 
-# Listing 3.
+# Listing 3. Its clipped rewards and its ending at a lost life concern only the agents.
 STACK = 3  # frames in an observation
 
 # The usual Atari protocol, for play without --data.
@@ -141,7 +141,7 @@ class Args:
     covariance_weight: float | None = None
     """Tables 5 and 6 (default: 10, or 1 for plain VICReg)"""
     temporal_weight: float = 0.1
-    """from the authors' launch script, as the paper gives none; its other weights are 10"""
+    """the paper gives none; from the authors' launch script, whose three weights above are 10"""
     neighbour_distance: int = 3
     """frames from a stack to its neighbours: 3 in the authors' code, 1 in Listing 1"""
 
@@ -268,7 +268,8 @@ class ViT(nn.Module):
     def positions(self, side: int) -> Tensor:
         """The table resampled to side x side patches: [1, 1 + side^2, F].
 
-        Resampling is linear, so it is one matrix, found by resampling the identity, on each axis.
+        Resampling is linear, so it is one matrix on each axis, found by resampling the identity.
+        Unlike that of F.interpolate, its backward pass is deterministic on a GPU.
         """
         eye = torch.eye(self.grid, device=self.pos_embed.device)[None, None]
         scale = ((side + 0.1) / self.grid, 1.0)  # the 0.1 is the authors', and shifts the samples
@@ -357,15 +358,13 @@ JITTER = (0.4, 0.4, 0.2, 0.1)  # the largest changes of brightness, contrast, sa
 JITTER_CHANCE = 0.8
 GRAYSCALE_CHANCE = 0.2
 FLIP_CHANCE = 0.5
-
-# Places in JITTER, after brightness.
-CONTRAST = 1
+CONTRAST = 1  # these three are places in JITTER, after brightness
 SATURATION = 2
 HUE = 3
 
 
 class View(NamedTuple):
-    """A recipe for augmenting; calling it applies it, with fresh parameters for each sample."""
+    """A recipe for augmenting. Unlike torchvision's, it draws each sample's own parameters."""
 
     area: tuple[float, float] | None = (0.08, 1.0)  # Table 4's too; None: no crop and no flip
     size: int = 84
@@ -579,16 +578,15 @@ class TOVVICReg(nn.Module):
         views = [augmentation_1(stack), augmentation_2(stack)]
         return views + [augmentation_3(neighbour) for neighbour in neighbours]
 
-    def order_loss(self, u: Tensor, p: Tensor) -> dict[str, Tensor]:
-        """Shuffles each sample's three representations, and asks whether it has.
+    def order_loss(self, c: Tensor, shuffle_indexes: Tensor) -> dict[str, Tensor]:
+        """Shuffles each sample's three representations c [B, 3, F], and asks whether it has.
 
-        u [B, 3, F] is Listing 1's c, not its u, and p [B] is its shuffle_indexes. Unshuffled, at
-        p = 0, the order is the stack, the previous one, the next. At p = 3 it is (1, 2, 0).
+        At index 0 the order stays the stack, the previous one, the next. At 3 it is (1, 2, 0).
         """
-        order = self.permutations[p]  # [B, 3]
-        shuffled = u.gather(dim=1, index=order[..., None].expand_as(u))
+        order = self.permutations[shuffle_indexes]  # [B, 3]
+        shuffled = c.gather(dim=1, index=order[..., None].expand_as(c))
         logits = self.temporal_order_predictor(shuffled.flatten(1))[:, 0]
-        is_shuffled = p > 0
+        is_shuffled = shuffle_indexes > 0
         return {
             "temporal": temporal_loss(logits, is_shuffled),
             "balanced_accuracy": balanced_accuracy(logits > 0, is_shuffled),
@@ -596,7 +594,7 @@ class TOVVICReg(nn.Module):
 
     def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The losses, and the first view's representations and embeddings."""
-        # 1. Compute the representations y of all views, in one pass.
+        # 1. Compute the representations y of all views, in one pass. encode is backbone(views).
         y = encode(self.backbone, torch.cat(views), self.args)
         y_a, y_b, *y_neighbours = y.chunk(len(views))
 
@@ -614,8 +612,8 @@ class TOVVICReg(nn.Module):
 
         # 4. Temporal order verification: on representations, and an order for each sample.
         if self.temporal:
-            p = torch.randint(len(self.permutations), (len(y_a),), device=y_a.device)
-            losses |= self.order_loss(torch.stack([y_a, *y_neighbours], dim=1), p)
+            indexes = torch.randint(len(self.permutations), (len(y_a),), device=y_a.device)
+            losses |= self.order_loss(torch.stack([y_a, *y_neighbours], dim=1), indexes)
             total = total + self.args.temporal_weight * losses["temporal"]
         return losses | {"total": total}, y_a, z_a
 
@@ -718,7 +716,7 @@ def main(args: Args | None = None) -> None:
         metrics = run.saved.get("metrics", {})  # the latest value of each
         files = run.saved.get("data_files")
         if not run.finished:
-            data = same_data(run, device)
+            data = load_data(run, device)
             files = data.files
             agent = Agent(args, device)
             update = Graphed(agent.update, device, args.cudagraphs)  # on a GPU, one CUDA graph
@@ -808,15 +806,14 @@ def move_toward(target: nn.Module, online: nn.Module, tau: Any) -> None:
 # --- DINO (Caron et al., 2021) ---
 
 # Table 3, whose head has no batch norm, and whose teacher's temperature needs no warm-up.
-# A pair holds the values at the start and at the end of the run.
 DINO_OUTPUTS = 1024  # D
 DINO_DROP_PATH = 0.1  # in the last block; it rises from 0 in the first
 DINO_LOCAL_CROPS = 8
 DINO_LOCAL_AREA = (0.05, 0.5)  # from and to
 DINO_MIN_RATE = 1e-6
 DINO_TEACHER_TEMPERATURE = 0.04
-DINO_TEACHER_MOMENTUM = (0.996, 1.0)
-DINO_WEIGHT_DECAY = (0.04, 0.4)
+DINO_TEACHER_MOMENTUM = (0.996, 1.0)  # at the start and at the end of the run
+DINO_WEIGHT_DECAY = (0.04, 0.4)  # likewise
 
 # DINO's code.
 DINO_STUDENT_TEMPERATURE = 0.1
@@ -974,8 +971,8 @@ def find_sources(args: Any, corrected: bool) -> dict[Any, int]:
     return {path: min(valid_rows(path), args.max_frames) for path in paths}
 
 
-def same_data(run: "Run", device: torch.device) -> Dataset:
-    """The oldest runs took 501 for the last checkpoint, and ignored a ring's write position."""
+def load_data(run: "Run", device: torch.device) -> Dataset:
+    """The oldest runs' was not `corrected` for SGI's numbers, or for a ring's write position."""
     for corrected in True, False:
         data = Dataset(run.args, device, corrected)
         if run.saved.get("data", data.checksum) == data.checksum:
@@ -983,6 +980,7 @@ def same_data(run: "Run", device: torch.device) -> Dataset:
                 say("warning: this run goes on with misread data; a new run would not\n")
             return data
         del data  # before its memory is needed again
+        torch.cuda.empty_cache()
     sys.exit(f"error: the data has changed since {run.folder} began; change --run-dir")
 
 
@@ -1217,7 +1215,7 @@ def allocate_frames(rows: int, args: Args, device: torch.device) -> Tensor:
         views = min(views, RECOMPUTED_VIEWS)
     work = views * bytes_per_view(args, device)
     print(f"Encoder in bfloat16: {uses_bf16(args, device)}; recomputed: {recomputes(args, device)}")
-    require_memory(work, device, "--batch-size")
+    require_memory(work, device, "--batch-size (or give a ViT --recompute True)")
     size = rows * 84 * 84
     if device.type == "cpu":  # one memory holds both
         size += int(work)
@@ -1291,9 +1289,9 @@ def log_pictures(run: "Run", method: Any, stacks: Tensor) -> None:
 
 # --- Checking the flags ---
 
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+# A pattern for the flags that leave the method as it is, and so may differ when a run is resumed.
 FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
-FREE_FLAGS += r"|recompute|bf16"  # main compares --bf16, which the oldest runs did not record
+FREE_FLAGS += r"|recompute|bf16"  # but main refuses another --bf16, where the run has recorded one
 
 
 def encoder_label(args: Args) -> str:
@@ -1543,13 +1541,13 @@ class Run:
         parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
         parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
         floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
-        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        self.check("a saved value", sum(float(x.sum()) for x in floats))
         parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
-        """Yields the steps still to take, and between some saves the agent and the other parts."""
+        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)
@@ -1641,7 +1639,8 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
             held.callback(lock.unlink, missing_ok=True)
             run = Run(args, name, folder / weights, device)
             for number in STOP_SIGNALS:
-                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
+                if number == signal.SIGINT or not ignored:
                     held.callback(signal.signal, number, signal.signal(number, run.stop))
             if args.track:
                 tracker = track(args, title, run.header["run_id"])

@@ -303,7 +303,7 @@ def exploration(step: int, learning_starts: int) -> float:
 
 
 # --- The self-supervised losses ---
-# The embeddings z are [..., B, D], and equations 1 to 8 give [...]: one value for each jump. A mask
+# The embeddings z are [..., B, D], and each loss gives [...]: one value for each jump. A mask
 # [..., B] of zeros and ones says which samples count.
 
 
@@ -355,9 +355,9 @@ def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
 
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
     """VICReg, equation 8. As in its code, v is the mean over the two views and c their sum."""
+    s = invariance_term(z_a, z_b, mask)
     v = (variance_term(z_a, mask) + variance_term(z_b, mask)) / 2
     c = covariance_term(z_a, mask) + covariance_term(z_b, mask)
-    s = invariance_term(z_a, z_b, mask)
     return VARIANCE_WEIGHT * v + covariance_weight * c + INVARIANCE_WEIGHT * s
 
 
@@ -371,7 +371,8 @@ def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
 def spr_loss(losses: Tensor, mask: Tensor, weights: Tensor) -> Tensor:
     """Equation 9: the mean of L [K, B] under the terminal mask M and the weights omega [B].
 
-    As in SPR's code, omega's largest value is 1, not its sum; lambda is 0; gamma is --ssl-weight.
+    As in SPR's code, omega's largest value is 1, not its sum, and lambda is 0 unless K is. Gamma is
+    --ssl-weight.
     """
     return (losses * mask * weights).mean()
 
@@ -647,6 +648,7 @@ class ReplayBuffer(nn.Module):
 
         `crops` is a view, not a copy: crops[i] is the 84x84 window whose corner is byte i of the
         buffer. With a side of 92, row 1 shifted by (2, 3) has its corner at (92 + 2) * 92 + 3.
+        On a CPU this is twice as fast as unfold, and channels last speeds up the convolutions.
         """
         side = self.frames.shape[-1]
         places = self.frames.numel() - (84 - 1) * (side + 1)  # the last one ends at the last byte
@@ -662,7 +664,7 @@ class ReplayBuffer(nn.Module):
 
 
 def augment(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
-    """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84], over 255."""
+    """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84] near 0..1."""
     stacks = stacks.reshape(-1, STACK)
     shifts = torch.randint(2 * PAD + 1, (len(stacks), 2), device=stacks.device)
     noise = torch.randn(len(stacks), 1, 1, 1, device=stacks.device).clamp(-2, 2)  # as in SPR's code
@@ -852,8 +854,8 @@ def main(args: Args | None = None) -> None:
             epsilon = exploration(step, args.learning_starts)
             if coins[step] < epsilon:
                 action = int(random_actions[step])
-            row, episode = game.step(action)
-            add(*row)
+            experience, episode = game.step(action)
+            add(*experience)
 
             # 4. Measure.
             run.log(episode)
@@ -924,7 +926,7 @@ class Game:
         self.length = 0
 
     def step(self, action: int) -> tuple[tuple, dict[str, float]]:
-        """Returns a row for replay (frame, action, reward, done) and, at game over, the score."""
+        """Returns (frame, action, clipped reward, done) for replay and, at game over, the score."""
         seen = self.obs[-1]
         frame, reward, terminated, truncated, info = self.env.step(action)
         done = terminated or truncated or info["lives"] < self.lives
@@ -958,8 +960,8 @@ def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Call
     if run.finished:
         agent.online.load_state_dict(run.saved["weights"])
     elif run.saved:
-        for row, _ in game.play_back(run.saved["game"]):
-            add(*row)
+        for experience, _ in game.play_back(run.saved["game"]):
+            add(*experience)
         replay.load_state_dict(run.saved["replay"])
         run.restore(agent)
         if run.owes_evaluation:
@@ -1090,7 +1092,7 @@ def diagnose(network: QNetwork, replay: ReplayBuffer, threshold: float) -> dict[
 
 # --- Checking the flags ---
 
-# A pattern for the flags that change nothing learnt, and so may differ when a run is resumed.
+# A pattern for the flags that leave the method as it is, and so may differ when a run is resumed.
 FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
 FREE_FLAGS += r"|eval_\w+|capture_video|dormant_threshold"
 
@@ -1341,13 +1343,13 @@ class Run:
         parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
         parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
         floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
-        self.check("a weight or a priority", sum(float(x.sum()) for x in floats))
+        self.check("a saved value", sum(float(x.sum()) for x in floats))
         parts |= {"step": self.step, "seconds": time.time() - self.began}
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
-        """Yields the steps still to take, and between some saves the agent and the other parts."""
+        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)
@@ -1439,7 +1441,8 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
             held.callback(lock.unlink, missing_ok=True)
             run = Run(args, name, folder / weights, device)
             for number in STOP_SIGNALS:
-                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
+                if number == signal.SIGINT or not ignored:
                     held.callback(signal.signal, number, signal.signal(number, run.stop))
             if args.track:
                 tracker = track(args, title, run.header["run_id"])

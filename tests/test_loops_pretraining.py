@@ -97,7 +97,7 @@ def test_the_stack_gets_two_cropped_views_and_each_neighbour_an_uncropped_one(sp
 def test_each_sample_draws_one_of_the_six_orders(spy):
     tasks = spy.watch(pretrain.TOVVICReg, "order_loss")
     spy.train("pretrain", f"--max-frames {ROWS} --batch-size 45 --epochs 2")
-    draws = [call.p for call in tasks]
+    draws = [call.shuffle_indexes for call in tasks]
     assert all_differ(draws)
     assert all(len(draw.unique()) > 1 for draw in draws)
     assert torch.cat(draws).bincount().tolist() == pytest.approx([30] * 6, abs=20)
