@@ -368,8 +368,9 @@ class Agent(nn.Module):
         self.standardizer = Standardizer(features) if args.standardize else nn.Identity()
         self.to(device)
 
-        trained = self.linear if self.frozen else self
-        self.optimizer = torch.optim.SGD(trained.parameters(), args.learning_rate, MOMENTUM)
+        self.encoder.requires_grad_(not self.frozen)
+        trained = [p for p in self.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.SGD(trained, args.learning_rate, MOMENTUM)
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
         self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
 
@@ -1045,6 +1046,11 @@ class Run:
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
         """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
+        owned = {p for group in groups for p in group["params"]}
+        for name, p in agent.named_parameters():
+            if p.requires_grad and p not in owned:
+                sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)

@@ -78,6 +78,8 @@ VARIANTS = {
     "barlow-pred": Variant("barlow", True,     False),   # Barlow+Pred
     "vicreg":      Variant("vicreg", False,    False),   # VICReg
     "vicreg-pred": Variant("vicreg", True,     False),   # VICReg+Pred
+    "infonce":     Variant("infonce", True,    False),   # ours
+    "sigreg":      Variant("sigreg", False,    False),   # ours
     "none":        Variant("none",   False,    False),   # SAC on random crops
 }
 TASKS = {
@@ -307,6 +309,42 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
     return everywhere - on_diagonal
 
 
+# --- Two more families, which the paper does not try ---
+
+TEMPERATURE = 0.1  # of InfoNCE; the value is ours
+SIGREG_LAMBDA = 0.02  # these three are LeJEPA's
+DIRECTIONS = 256  # drawn anew in each update
+KNOTS = 17  # of the integral, from t = 0 to 3
+
+
+def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
+    """Each prediction must pick its own target from the batch's (van den Oord et al., 2018)."""
+    logits = F.normalize(z_a, dim=-1) @ F.normalize(z_b, dim=-1).mT / TEMPERATURE  # [..., B, B]
+    logits = logits - 1e9 * (1 - mask[..., None, :])  # a masked target is no negative either
+    own = logits.log_softmax(dim=-1).diagonal(dim1=-2, dim2=-1)
+    return -(own * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
+
+
+def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
+    """How unlike a standard normal z is along directions [D, M], by characteristic functions."""
+    t = torch.linspace(0, 3, KNOTS, device=z.device)
+    normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
+    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, M, KNOTS]
+    n = mask.sum(dim=-1).clamp(min=1)
+    share = (mask / n[..., None])[..., None, None]
+    real = (share * angles.cos()).sum(dim=-3)
+    imaginary = (share * angles.sin()).sum(dim=-3)
+    error = (real - normal).square() + imaginary.square()
+    return n * 2 * torch.trapezoid(error * normal, t).mean(dim=-1)  # twice, for t from -3 to 3
+
+
+def sigreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
+    """LeJEPA (Balestriero and LeCun, 2025): the views agree, and each is normally distributed."""
+    invariance = invariance_term(z_a, z_b, mask) / 4  # their distance from their own mean
+    statistic = (epps_pulley(z_a, mask, directions) + epps_pulley(z_b, mask, directions)) / 2
+    return (1 - SIGREG_LAMBDA) * invariance + SIGREG_LAMBDA * statistic
+
+
 # --- SAC (Haarnoja et al., 2018), and PlayVirtual's rollouts ---
 
 
@@ -533,7 +571,8 @@ class Agent(nn.Module):
         self.actor = Actor(self.encoder.fc.in_features, args.hidden_width, action_dim)
         self.q1 = relu_mlp(LATENT + action_dim, args.hidden_width, args.hidden_width, 1)
         self.q2 = relu_mlp(LATENT + action_dim, args.hidden_width, args.hidden_width, 1)
-        self.apply(orthogonal)
+        for network in self.encoder, self.actor, self.q1, self.q2:
+            network.apply(orthogonal)
         self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
         self.target_q1 = copy.deepcopy(self.q1).requires_grad_(False)
         self.target_q2 = copy.deepcopy(self.q2).requires_grad_(False)
@@ -551,16 +590,18 @@ class Agent(nn.Module):
         self.target_projector = relu_mlp(LATENT, args.projector_width, LATENT).requires_grad_(False)
         self.to(device)
 
+        # The SSL optimiser gets whatever SAC does not train, a head of your own included.
+        critic = [*self.encoder.parameters(), *self.q1.parameters(), *self.q2.parameters()]
+        sac = {*critic, *self.actor.parameters(), self.log_alpha}
+        ssl = [p for p in self.parameters() if p.requires_grad and p not in sac]
+        self.critic_optimizer = adam(critic, args.rate)
         # PlayVirtual's code steps the encoder with two Adams at half the rate, which equals one.
-        critic = nn.ModuleList([self.encoder, self.q1, self.q2])
-        models = [self.forward_model, self.backward_model, self.projector, self.predictor]
-        ssl = nn.ModuleList(models)
-        self.critic_optimizer = adam(critic.parameters(), args.rate)
         self.ssl_optimizer = adam(self.encoder.parameters(), args.rate)
-        self.ssl_optimizer.add_param_group({"params": ssl.parameters(), "lr": args.rate / 2})
+        self.ssl_optimizer.add_param_group({"params": ssl, "lr": args.rate / 2})
         self.actor_optimizer = adam(self.actor.parameters(), args.rate)
         self.alpha_optimizer = adam([self.log_alpha], ALPHA_RATE, betas=ALPHA_BETAS)
-        self.optimizers = [x for x in vars(self).values() if isinstance(x, torch.optim.Optimizer)]
+        self.optimizers = [self.critic_optimizer, self.ssl_optimizer]  # a checkpoint saves these
+        self.optimizers += [self.actor_optimizer, self.alpha_optimizer]
         self.loss_fns: list[Callable] = [self.critic_loss, self.ssl_loss, self.actor_loss]
         if args.compile:
             self.loss_fns = [torch.compile(loss, dynamic=False) for loss in self.loss_fns]
@@ -605,18 +646,24 @@ class Agent(nn.Module):
         predicted, observed = self.embed(latents[first:], replay, batch.stacks[first:])
         mask = torch.ones_like(predicted[..., 0])
 
-        # 3. Compare them. A new objective gets its branch here. None has a weight: under an Adam
-        # of its own, a constant factor would change little.
+        # 3. Compare them. A new objective gets its branch here, and may add to `logged`. None has
+        # a weight: under an Adam of its own, a constant factor would change little.
+        logged: dict[str, Tensor] = {}
         if objective == "byol":  # in place of equation 9, PlayVirtual's plain sum over k
             loss = byol_loss(predicted, observed).mean(dim=1).sum()
         elif objective == "barlow":
             loss = sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
         elif objective == "vicreg":
             loss = sum_over_jumps(vicreg_loss(predicted, observed, mask, args.covariance_weight))
+        elif objective == "infonce":
+            loss = sum_over_jumps(infonce_loss(predicted, observed, mask))
+        elif objective == "sigreg":
+            directions = torch.randn(LATENT, DIRECTIONS, device=predicted.device)
+            loss = sum_over_jumps(sigreg_loss(predicted, observed, mask, directions))
         else:
             raise ValueError(f"Agent.ssl_loss has no branch for the objective {objective!r}")
         if not self.variant.cycles:
-            return {"prediction": loss}
+            return logged | {"prediction": loss}
 
         # 4. PlayVirtual: go forward under random actions, then back, and arrive where z began.
         M = args.virtual_trajectories
@@ -625,7 +672,7 @@ class Agent(nn.Module):
         back = roll_out(self.backward_model, there, actions.flip(0))[-1]  # [M, B, D]
         predicted, observed = self.embed(back, replay, batch.stacks[0].expand(M, -1, -1))
         cycle = cycle_weight(t) * byol_loss(predicted, observed).mean()
-        return {"prediction": loss, "cycle": cycle}
+        return logged | {"prediction": loss, "cycle": cycle}
 
     def actor_loss(self, obs: Tensor) -> dict[str, Tensor]:
         """The losses of the policy, and of the temperature alpha."""
@@ -1198,6 +1245,11 @@ class Run:
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
         """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
+        owned = {p for group in groups for p in group["params"]}
+        for name, p in agent.named_parameters():
+            if p.requires_grad and p not in owned:
+                sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)

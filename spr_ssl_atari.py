@@ -9,7 +9,7 @@
 
 Rainbow learns from augmented frames. A transition model rolls its latent state K steps forward,
 and a self-supervised loss pulls each prediction toward the encoding of what really came next.
-That loss is SPR's own (BYOL), Barlow Twins or VICReg.
+That loss is SPR's own (BYOL), Barlow Twins, VICReg, InfoNCE or SIGReg.
 
 Cagatan and Akgun, "Uncovering RL Integration in SSL Loss", https://arxiv.org/abs/2410.17428
 
@@ -75,7 +75,7 @@ class Variant(NamedTuple):
 
 
 # SPR's code replays 64 samples a step, so appendix H's batch of 64 means one update a step.
-# The weights of Barlow Twins and VICReg, and High's covariance, are ours: the paper gives none.
+# High's covariance and the weights other than BYOL's are ours: they match its first gradient.
 # fmt: off
 VARIANTS = {
     #                     objective masked weighted batch updates weight covariance
@@ -88,6 +88,8 @@ VARIANTS = {
     "vicreg-low": Variant("vicreg", False, False,   64,   1,      1.0,   1.0),  # SPR-VICReg-Low
     "barlow-non": Variant("barlow", True,  False,   64,   1,      1e-3),        # Table 2
     "vicreg-non": Variant("vicreg", True,  False,   64,   1,      1.0,   10.0), # Table 2
+    "infonce":    Variant("infonce", False, False,  64,   1,      9.0),         # ours
+    "sigreg":     Variant("sigreg", False, False,   64,   1,      14.0),        # ours
     "none":       Variant("none",   False, False,   32,   2,      0.0),         # Rainbow alone
 }
 # fmt: on
@@ -159,9 +161,9 @@ class Args:
     buffer_size: int = 100_000
     """steps kept for replay"""
     batch_size: int | None = None
-    """samples in an update (default: 32, or 64 for Barlow Twins and VICReg; appendix H)"""
+    """samples in an update (default: 32 for BYOL, and 64 for the other losses; appendix H)"""
     updates_per_step: int | None = None
-    """updates after each step (default: 2, or 1 for Barlow Twins and VICReg)"""
+    """updates after each step (default: 2 for BYOL, and 1 for the other losses)"""
     learning_rate: float = 1e-4
     """Adam's step size"""
     gamma: float = 0.99
@@ -178,7 +180,7 @@ class Args:
     stop_gradient: bool = True
     """keep the gradient out of the targets; otherwise the online network makes them (Table 1)"""
     ssl_weight: float | None = None
-    """the SSL loss's weight (default: SPR's 5; our own 1e-3 for Barlow Twins and 1 for VICReg)"""
+    """the SSL loss's weight (default: SPR's 5 for BYOL; for the others our own, in VARIANTS)"""
     barlow_lambda: float = 0.0051
     """lambda in equation 1; the value is that of Barlow Twins' code"""
     covariance_weight: float | None = None
@@ -310,6 +312,42 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
     everywhere = matrix.square().sum(dim=(-2, -1))
     on_diagonal = matrix.diagonal(dim1=-2, dim2=-1).square().sum(dim=-1)
     return everywhere - on_diagonal
+
+
+# --- Two more families, which the paper does not try ---
+
+TEMPERATURE = 0.1  # of InfoNCE; the value is ours
+SIGREG_LAMBDA = 0.02  # these three are LeJEPA's
+DIRECTIONS = 256  # drawn anew in each update
+KNOTS = 17  # of the integral, from t = 0 to 3
+
+
+def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
+    """Each prediction must pick its own target from the batch's (van den Oord et al., 2018)."""
+    logits = F.normalize(z_a, dim=-1) @ F.normalize(z_b, dim=-1).mT / TEMPERATURE  # [..., B, B]
+    logits = logits - 1e9 * (1 - mask[..., None, :])  # a masked target is no negative either
+    own = logits.log_softmax(dim=-1).diagonal(dim1=-2, dim2=-1)
+    return -(own * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
+
+
+def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
+    """How unlike a standard normal z is along directions [D, M], by characteristic functions."""
+    t = torch.linspace(0, 3, KNOTS, device=z.device)
+    normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
+    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, M, KNOTS]
+    n = mask.sum(dim=-1).clamp(min=1)
+    share = (mask / n[..., None])[..., None, None]
+    real = (share * angles.cos()).sum(dim=-3)
+    imaginary = (share * angles.sin()).sum(dim=-3)
+    error = (real - normal).square() + imaginary.square()
+    return n * 2 * torch.trapezoid(error * normal, t).mean(dim=-1)  # twice, for t from -3 to 3
+
+
+def sigreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
+    """LeJEPA (Balestriero and LeCun, 2025): the views agree, and each is normally distributed."""
+    invariance = invariance_term(z_a, z_b, mask) / 4  # their distance from their own mean
+    statistic = (epps_pulley(z_a, mask, directions) + epps_pulley(z_b, mask, directions)) / 2
+    return (1 - SIGREG_LAMBDA) * invariance + SIGREG_LAMBDA * statistic
 
 
 # --- Distributional Q-learning (C51; Bellemare et al., 2017) ---
@@ -604,10 +642,13 @@ class Agent(nn.Module):
         if args.jumps > 0 and args.variant.objective != "none":
             self.transition = TransitionModel(actions)
         self.predictor: nn.Module = nn.Identity()
-        if args.variant.objective == "byol":
+        if args.variant.objective in ("byol", "infonce"):
             self.predictor = nn.Linear(2 * HIDDEN, 2 * HIDDEN)
         self.to(device)
 
+        ours = "online.", "target.", "transition.", "predictor."
+        tensors = self.state_dict(keep_vars=True).items()
+        self.added = {name: x for name, x in tensors if not name.startswith(ours)}  # your own heads
         trained = [p for p in self.parameters() if p.requires_grad]
         self.optimizer = adam(trained, args.learning_rate, eps=ADAM_EPS)
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
@@ -631,7 +672,7 @@ class Agent(nn.Module):
         kl = (clipped * (clipped.log() - log_p.detach())).sum(dim=1).clamp(1e-6, 1e6)
         return cross_entropy, kl
 
-    def ssl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch) -> Tensor:
+    def ssl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict) -> Tensor:
         """Figure 1: rolls the latent h forward and compares it with what really followed."""
         args = self.args
         variant = args.variant
@@ -655,7 +696,7 @@ class Agent(nn.Module):
         observed = branch.project(branch.encoder(augment(replay, batch.stacks[steps])))
         observed = observed.unflatten(0, mask.shape)  # [k, B, D]
 
-        # 4. Compare them. A new objective gets its branch here.
+        # 4. Compare them. A new objective gets its branch here, and may add to `logged`.
         if variant.objective == "byol":
             weights = batch.weights if variant.weighted else torch.ones_like(batch.weights)
             return spr_loss(byol_loss(predicted, observed), mask, weights)
@@ -663,6 +704,11 @@ class Agent(nn.Module):
             return sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
         if variant.objective == "vicreg":
             return sum_over_jumps(vicreg_loss(predicted, observed, mask, args.covariance_weight))
+        if variant.objective == "infonce":
+            return sum_over_jumps(infonce_loss(predicted, observed, mask))
+        if variant.objective == "sigreg":
+            directions = torch.randn(predicted.shape[-1], DIRECTIONS, device=predicted.device)
+            return sum_over_jumps(sigreg_loss(predicted, observed, mask, directions))
         raise ValueError(f"Agent.ssl_loss has no branch for the objective {variant.objective!r}")
 
     def loss(self, replay: ReplayBuffer, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
@@ -670,10 +716,11 @@ class Agent(nn.Module):
         h = self.online.encoder(augment(replay, batch.stacks[0]))
         cross_entropy, kl = self.rl_loss(h, replay, batch)
         rl = (batch.weights * cross_entropy).mean()
-        if self.args.variant.objective == "none":
-            return {"rl": rl, "total": rl}, kl
-        ssl = self.ssl_loss(h, replay, batch)
-        return {"rl": rl, "ssl": ssl, "total": rl + self.args.ssl_weight * ssl}, kl
+        losses = {"rl": rl, "total": rl}
+        if self.args.variant.objective != "none":
+            losses["ssl"] = self.ssl_loss(h, replay, batch, logged=losses)
+            losses["total"] = rl + self.args.ssl_weight * losses["ssl"]
+        return losses, kl
 
     def update(self, replay: ReplayBuffer, beta: Tensor) -> dict[str, Tensor]:
         # 1. Sample by priority, and compute the losses under fresh noise.
@@ -685,8 +732,9 @@ class Agent(nn.Module):
         self.optimizer.zero_grad()
         losses["total"].backward()
         losses["grad_norm"] = nn.utils.clip_grad_norm_(self.online.parameters(), MAX_GRAD_NORM)
-        if isinstance(self.transition, TransitionModel):
-            nn.utils.clip_grad_norm_(self.transition.parameters(), MAX_GRAD_NORM)
+        for group in list(self.transition.parameters()), list(self.added.values()):
+            if group:
+                nn.utils.clip_grad_norm_(group, MAX_GRAD_NORM)
         self.optimizer.step()
 
         # 3. The KL divergences are the new priorities.
@@ -695,8 +743,8 @@ class Agent(nn.Module):
         # 4. Move the target network. It takes over this update's noise too.
         for old, new in zip(self.target.parameters(), self.online.parameters(), strict=True):
             old.lerp_(new.detach(), self.args.tau)
-        for old, new in zip(self.target.buffers(), self.online.buffers(), strict=True):
-            old.copy_(new)
+        for noise, last in zip(self.target.buffers(), self.online.buffers(), strict=True):
+            noise.copy_(last)
         return {f"losses/{name}": value.detach() for name, value in losses.items()}
 
 
@@ -749,8 +797,8 @@ def main(args: Args | None = None) -> None:
                 evaluate_midway(agent, run)
 
         if not run.finished:
-            heads = {"transition": agent.transition, "predictor": agent.predictor}
-            run.save(run.weights, weights=agent.online, **heads)
+            ssl = {"transition": agent.transition, "predictor": agent.predictor}
+            run.save(run.weights, weights=agent.online, **ssl, heads=agent.added)
         evaluate_and_finish(agent, run)
 
 
@@ -1209,6 +1257,11 @@ class Run:
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
         """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
+        owned = {p for group in groups for p in group["params"]}
+        for name, p in agent.named_parameters():
+            if p.requires_grad and p not in owned:
+                sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)

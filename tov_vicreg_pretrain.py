@@ -1548,6 +1548,11 @@ class Run:
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
         """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
+        owned = {p for group in groups for p in group["params"]}
+        for name, p in agent.named_parameters():
+            if p.requires_grad and p not in owned:
+                sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)

@@ -92,7 +92,7 @@ AGENTS = {
     "bbf":    Recipe("impala", 4,    2048,  2,    0.5,   (10, 3),  (0.97, 0.997), 0.1),
     "sr-spr": Recipe("nature", 1,    512,   8,    0.8,   (10, 10), (0.99, 0.99),  0.0),
 }
-# Barlow Twins' and VICReg's weights are ours: they give the encoder BYOL's first gradient on Pong.
+# The weights other than BYOL's are ours: they give the encoder BYOL's first gradient on Pong.
 VARIANTS = {
     #                     objective masked weighted batches SSL weight in BBF, SR-SPR
     "byol":       Variant("byol",   True,  True,    1,      5.0,  5.0),  # the official agents
@@ -101,6 +101,8 @@ VARIANTS = {
     "naked-prio": Variant("byol",   False, True,    1,      5.0,  5.0),
     "barlow":     Variant("barlow", False, False,   2,      1e-4, 1.5e-3),
     "vicreg":     Variant("vicreg", False, False,   2,      0.4,  0.2),  # VICReg-High
+    "infonce":    Variant("infonce", False, False,  2,      14.0, 7.0),
+    "sigreg":     Variant("sigreg", False, False,   2,      4.0,  5.0),
     "none":       Variant("none",   False, False,   1,      0.0,  0.0),
 }
 # fmt: on
@@ -180,17 +182,17 @@ class Args:
     learning_starts: int = 2_000
     """the last step with no update, near which epsilon starts to fall"""
     replay_ratio: int | None = None
-    """updates for each step, halved for Barlow Twins and VICReg (default: 2; 8)"""
+    """updates for each step, halved for losses other than BYOL (default: 2; 8)"""
     reset_interval: int | None = None
     """steps between resets (default: 40,000 over the replay ratio)"""
     batch_size: int | None = None
-    """samples in an update; it changes nothing else (default: 32, or 64 for Barlow and VICReg)"""
+    """samples in an update; it changes nothing else (default: 32; 64 if updates are halved)"""
     learning_rate: float = 1e-4
     """AdamW's step size"""
     weight_decay: float | None = None
-    """AdamW's, which spares the biases (default: 0.1; 0; doubled for Barlow Twins and VICReg)"""
+    """AdamW's, which spares the biases (default: 0.1; 0; doubled if the updates are halved)"""
     tau: float | None = None
-    """the target network's rate (default: 0.005; doubled for Barlow Twins and VICReg)"""
+    """the target network's rate (default: 0.005; doubled if the updates are halved)"""
     n_step: int | None = None
     """a fixed number of rewards summed before bootstrapping (default: from 10 to 3; 10)"""
     gamma: float | None = None
@@ -207,7 +209,7 @@ class Args:
     jumps: int = 5
     """K, the steps predicted"""
     ssl_weight: float | None = None
-    """the SSL loss's weight (default: 5; for Barlow Twins and VICReg our own, in VARIANTS)"""
+    """the SSL loss's weight (default: 5 for BYOL; for the others our own, in VARIANTS)"""
     barlow_lambda: float = 0.0051
     """lambda in equation 1; the value is that of Barlow Twins' code"""
     covariance_weight: float = 10.0
@@ -399,6 +401,42 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
     everywhere = matrix.square().sum(dim=(-2, -1))
     on_diagonal = matrix.diagonal(dim1=-2, dim2=-1).square().sum(dim=-1)
     return everywhere - on_diagonal
+
+
+# --- Two more families, which the paper does not try ---
+
+TEMPERATURE = 0.1  # of InfoNCE; the value is ours
+SIGREG_LAMBDA = 0.02  # these three are LeJEPA's
+DIRECTIONS = 256  # drawn anew in each update
+KNOTS = 17  # of the integral, from t = 0 to 3
+
+
+def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
+    """Each prediction must pick its own target from the batch's (van den Oord et al., 2018)."""
+    logits = F.normalize(z_a, dim=-1) @ F.normalize(z_b, dim=-1).mT / TEMPERATURE  # [..., B, B]
+    logits = logits - 1e9 * (1 - mask[..., None, :])  # a masked target is no negative either
+    own = logits.log_softmax(dim=-1).diagonal(dim1=-2, dim2=-1)
+    return -(own * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
+
+
+def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
+    """How unlike a standard normal z is along directions [D, M], by characteristic functions."""
+    t = torch.linspace(0, 3, KNOTS, device=z.device)
+    normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
+    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, M, KNOTS]
+    n = mask.sum(dim=-1).clamp(min=1)
+    share = (mask / n[..., None])[..., None, None]
+    real = (share * angles.cos()).sum(dim=-3)
+    imaginary = (share * angles.sin()).sum(dim=-3)
+    error = (real - normal).square() + imaginary.square()
+    return n * 2 * torch.trapezoid(error * normal, t).mean(dim=-1)  # twice, for t from -3 to 3
+
+
+def sigreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
+    """LeJEPA (Balestriero and LeCun, 2025): the views agree, and each is normally distributed."""
+    invariance = invariance_term(z_a, z_b, mask) / 4  # their distance from their own mean
+    statistic = (epps_pulley(z_a, mask, directions) + epps_pulley(z_b, mask, directions)) / 2
+    return (1 - SIGREG_LAMBDA) * invariance + SIGREG_LAMBDA * statistic
 
 
 # --- Distributional Q-learning (C51; Bellemare et al., 2017) ---
@@ -699,16 +737,21 @@ class Agent(nn.Module):
         if args.variant.objective != "none":
             self.transition = Transition(self.online.encoder.channels, actions)
         self.predictor: nn.Module = nn.Identity()
-        if args.variant.objective == "byol":
+        if args.variant.objective in ("byol", "infonce"):
             self.predictor = nn.Linear(args.hidden, args.hidden)
-        shrink_and_perturb(self, shrink=0)  # the official initialisation, in place of torch's
+        for network in self.online, self.transition, self.predictor:
+            shrink_and_perturb(network, shrink=0)  # the official initialisation, not torch's
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.to(device)
 
+        ours = "online.", "target.", "transition.", "predictor.", "updates"
+        tensors = self.state_dict(keep_vars=True).items()
+        self.added = {name: x for name, x in tensors if not name.startswith(ours)}  # your own heads
+        self.added_at_first = {name: x.detach().clone() for name, x in self.added.items()}
         trained = [p for p in self.parameters() if p.requires_grad]
         groups = [
             {"params": [p for p in trained if p.ndim > 1], "weight_decay": args.weight_decay},
-            {"params": [p for p in trained if p.ndim == 1]},
+            {"params": [p for p in trained if p.ndim <= 1]},
         ]
         self.optimizer = adam(groups, args.learning_rate, eps=ADAM_EPS, decoupled_weight_decay=True)
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
@@ -729,8 +772,8 @@ class Agent(nn.Module):
         log_p = of_action(self.online.head(embedding), batch.actions[0])
         return -(target * log_p).sum(dim=1)
 
-    def ssl_loss(self, embeddings: Tensor, replay: ReplayBuffer, batch: Batch) -> Tensor:
-        """Compares the embeddings [K + 1, B, D] of steps 0 .. K with what really followed."""
+    def ssl_loss(self, z: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict) -> Tensor:
+        """Compares the embeddings z [K + 1, B, D] of steps 0 .. K with what really followed."""
         args = self.args
         variant = args.variant
 
@@ -741,11 +784,11 @@ class Agent(nn.Module):
             mask = torch.ones_like(mask)
 
         # 2. Predict, and have the target network embed a fresh view of each observation.
-        predicted = self.predictor(embeddings[first:])  # [k, B, D]
+        predicted = self.predictor(z[first:])  # [k, B, D]
         observed = self.target.project(self.target.encoder(augment(replay, batch.stacks[first:])))
         observed = observed.unflatten(0, mask.shape)  # [k, B, D]
 
-        # 3. Compare them. A new objective gets its branch here.
+        # 3. Compare them. A new objective gets its branch here, and may add to `logged`.
         if variant.objective == "byol":
             weights = batch.weights if variant.weighted else torch.ones_like(batch.weights)
             return spr_loss(byol_loss(predicted, observed), mask, weights)
@@ -753,6 +796,11 @@ class Agent(nn.Module):
             return sum_over_jumps(barlow_loss(predicted, observed, mask, args.barlow_lambda))
         if variant.objective == "vicreg":
             return sum_over_jumps(vicreg_loss(predicted, observed, mask, args.covariance_weight))
+        if variant.objective == "infonce":
+            return sum_over_jumps(infonce_loss(predicted, observed, mask))
+        if variant.objective == "sigreg":
+            directions = torch.randn(predicted.shape[-1], DIRECTIONS, device=predicted.device)
+            return sum_over_jumps(sigreg_loss(predicted, observed, mask, directions))
         raise ValueError(f"Agent.ssl_loss has no branch for the objective {variant.objective!r}")
 
     def loss(self, replay: ReplayBuffer, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
@@ -772,7 +820,7 @@ class Agent(nn.Module):
         rl = (batch.weights * cross_entropy).mean()
         losses = {"rl": rl, "total": rl}
         if predicts:
-            losses["ssl"] = self.ssl_loss(embeddings, replay, batch)
+            losses["ssl"] = self.ssl_loss(embeddings, replay, batch, logged=losses)
             losses["total"] = rl + args.ssl_weight * losses["ssl"]
         return losses, cross_entropy.detach()
 
@@ -807,6 +855,7 @@ class Agent(nn.Module):
         self.target.reset(shrink)  # from its own weights, and with a draw of its own
         shrink_and_perturb(self.transition, shrink)
         shrink_and_perturb(self.predictor, shrink=0)
+        self.load_state_dict(self.added_at_first, strict=False)
         for state in self.optimizer.state.values():  # Adam's moments and its count
             for value in state.values():
                 value.zero_()
@@ -869,8 +918,10 @@ def main(args: Args | None = None) -> None:
                 evaluate_midway(agent, run)
 
         if not run.finished:
-            heads = {"transition": agent.transition, "predictor": agent.predictor}
-            run.save(run.weights, weights=agent.online, target=agent.target, **heads)
+            ssl = {"transition": agent.transition, "predictor": agent.predictor}
+            run.save(
+                run.weights, weights=agent.online, target=agent.target, **ssl, heads=agent.added
+            )
         evaluate_and_finish(agent, run)
 
 
@@ -1350,6 +1401,11 @@ class Run:
 
     def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
         """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
+        owned = {p for group in groups for p in group["params"]}
+        for name, p in agent.named_parameters():
+            if p.requires_grad and p not in owned:
+                sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
         self.total = total
         self.mid_step = True
         remaining = [] if self.signal else range(self.step, total)

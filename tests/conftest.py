@@ -1,10 +1,14 @@
+import importlib.util
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import report
 import torch
 import toys
+from short_runs import SCRIPTS
 
 import sac_spr_dmc
 
@@ -51,6 +55,29 @@ def toy_world(monkeypatch, tmp_path):
     """Toy environments in place of the emulator and MuJoCo, and toy data in ./data."""
     toys.install(monkeypatch)
     toys.write_data(tmp_path / "data/Pong", 1, **toys.moving_block(300))
+
+
+@pytest.fixture
+def edit(monkeypatch):
+    """Puts an edited copy in a script's place. Each edit is a text, and what to put before it."""
+
+    def install(name, *edits):
+        original = Path(SCRIPTS[name].__file__)
+        source = original.read_text()
+        for anchor, addition in edits:
+            assert source.count(anchor) == 1, anchor
+            source = source.replace(anchor, addition + anchor)
+        path = Path(original.name).absolute()
+        path.write_text(source)
+        spec = importlib.util.spec_from_file_location("edited_copy", path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        monkeypatch.setitem(sys.modules, spec.name, module)
+        monkeypatch.setitem(SCRIPTS, name, module)
+        toys.install(monkeypatch)
+        return module
+
+    return install
 
 
 @pytest.fixture

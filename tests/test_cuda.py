@@ -10,6 +10,7 @@ from short_runs import SCRIPTS, SMALL_VIT, flatten, pretrain, results, signal_at
 pytestmark = pytest.mark.cuda
 CASES = [  # a few dozen updates each, and the step at which to stop halfway
     *(("spr", f"--ssl {ssl} --total-timesteps 60", 42) for ssl in ("byol", "barlow", "vicreg-non")),
+    *(("spr", f"--ssl {ssl} --total-timesteps 60", 42) for ssl in ("infonce", "sigreg")),
     *(
         ("rainbow", f"{encoder} --total-timesteps 60", 42)
         for encoder in ("--encoder der", "--encoder resnet", SMALL_VIT)

@@ -1,15 +1,12 @@
 """A copy of a script does what its edit looks like, and docs/development.md's recipes work."""
 
 import hashlib
-import importlib.util
 import re
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch
-import toys
 from short_runs import ROOT, SCRIPTS, curve, flatten, parse, results, spr, train
 from spies import Spy
 from test_graphs import FakeGPU, run_until_checked, with_contract
@@ -19,29 +16,8 @@ pytestmark = pytest.mark.usefixtures("toy_world")
 MANUAL = (ROOT / "docs/development.md").read_text()
 EXAMPLES = [textwrap.dedent(x) for x in re.findall(r"```python\n(.*?) *```", MANUAL, re.S)]
 POST_INIT = "    def __post_init__"
-
-
-@pytest.fixture
-def edit(monkeypatch):
-    """Puts an edited copy in a script's place. Each edit is a text, and what to put before it."""
-
-    def install(name, *edits):
-        original = Path(SCRIPTS[name].__file__)
-        source = original.read_text()
-        for anchor, addition in edits:
-            assert source.count(anchor) == 1, anchor
-            source = source.replace(anchor, addition + anchor)
-        path = Path(original.name).absolute()
-        path.write_text(source)
-        spec = importlib.util.spec_from_file_location("edited_copy", path)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        monkeypatch.setitem(sys.modules, spec.name, module)
-        monkeypatch.setitem(SCRIPTS, name, module)
-        toys.install(monkeypatch)
-        return module
-
-    return install
+LAST_BRANCH = dict.fromkeys(["spr", "bbf"], '        raise ValueError(f"Agent.ssl')
+LAST_BRANCH["sac"] = "        else:\n            raise Value"
 
 
 def example(start, indent=0):
@@ -139,16 +115,17 @@ def test_graphed_sees_each_value_as_it_is(captured, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["spr", "sac"])
-def test_the_recipe_for_a_new_loss(name, edit, monkeypatch):
-    row, branch, anchor = {
-        "spr": ('"mse": Variant("mse", True', "if variant", '        raise ValueError(f"Agent.ssl'),
-        "sac": ('"mse": Variant("mse", False', "elif", "        else:\n            raise Value"),
+def test_a_loss_without_a_head(name, edit, monkeypatch):
+    loss = "sum_over_jumps(mse_loss(predicted, observed, mask))"
+    row, branch = {
+        "spr": ("True, False, 32, 2, 1.0", f'if variant.objective == "mse":\n    return {loss}\n'),
+        "sac": ("False, False", f'elif objective == "mse":\n    loss = {loss}\n'),
     }[name]
     copy = edit(
         name,
-        ("def sum_over_jumps", example("def mse_loss")),
-        ('    "none":  ', example(row)),
-        (anchor, example(branch, indent=8)),
+        ("def sum_over_jumps", "def mse_loss(a, b, mask): return ((a - b)**2).mean(dim=(1, 2))\n"),
+        ('    "none":  ', f'"mse": Variant("mse", {row}),'),
+        (LAST_BRANCH[name], textwrap.indent(branch, " " * 8)),
     )
     losses = Spy(monkeypatch).watch(copy, "mse_loss")
     train(name, "--ssl mse")

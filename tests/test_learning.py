@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import toys
-from short_runs import SCRIPTS, curve, flatten, pretrain, results, sac, spr, train
+from short_runs import SCRIPTS, bbf, curve, flatten, pretrain, results, sac, spr, train
 from spies import Spy, shrink_pretraining
 from torch import nn
 
@@ -48,7 +48,14 @@ def correlation(predicted, observed):
 
 
 @pytest.mark.parametrize(
-    ("ssl", "weight", "hidden"), [("byol", 5, 256), ("barlow", 0.02, 32), ("vicreg", 0.05, 32)]
+    ("ssl", "weight", "hidden"),
+    [
+        ("byol", 5, 256),
+        ("barlow", 0.02, 32),
+        ("vicreg", 0.05, 32),
+        ("infonce", 1, 32),
+        ("sigreg", 5, 32),
+    ],
 )
 def test_spr_learns_to_play_and_to_predict(ssl, weight, hidden, spy, monkeypatch):
     monkeypatch.setattr(toys, "SideGame", toys.DodgingGame)
@@ -67,8 +74,19 @@ def test_spr_learns_to_play_and_to_predict(ssl, weight, hidden, spy, monkeypatch
         pairs = [(call.z_a[-1], call.z_b[-1]) for call in objectives]
     assert final_mean([correlation(*pair) for pair in pairs]) > 0.3
     losses = [call.result["losses/ssl"] for call in updates]
-    assert final_mean(losses) < float(losses[0])
+    # SIGReg starts low, as all embeddings are near 0. Untrained, it rises fivefold as they spread.
+    assert final_mean(losses) < float(losses[0]) * (2 if ssl == "sigreg" else 1)
     assert agent.transition.bn.bias.any()  # it starts at 0, and only the SSL loss reaches it
+
+
+@pytest.mark.parametrize("ssl", ["infonce", "sigreg"])
+def test_bbf_learns_to_predict(ssl, spy, monkeypatch):
+    monkeypatch.setattr(toys, "SideGame", toys.DodgingGame)
+    objectives = spy.watch(bbf, f"{ssl}_loss")
+    steps = "--total-timesteps 160 --learning-starts 60 --reset-interval 999 --replay-ratio 2"
+    learning = "--gamma 0 --n-step 1 --jumps 1 --batch-size 16 --tau 0.2 --learning-rate 1e-3"
+    train("bbf", f"--agent sr-spr --hidden 32 --ssl {ssl} --ssl-weight 5 {steps} {learning}")
+    assert final_mean([correlation(call.z_a[-1], call.z_b[-1]) for call in objectives]) > 0.3
 
 
 @pytest.mark.parametrize(
@@ -105,6 +123,17 @@ def test_sac_learns_to_play_and_to_predict(spy):
     assert np.mean(results()["returns"]) >= 16  # of 20; blind play gets 0
     losses = [call.result["losses/prediction"] for call in updates]
     assert final_mean(losses) < 0.5 * float(losses[0])
+
+
+@pytest.mark.parametrize(("ssl", "bound"), [("infonce", 2), ("sigreg", 0.1)])
+def test_sac_learns_with_the_other_families(ssl, bound, spy):
+    """With its gradient cut off, the loss at k = 0 ends near 2.8, or 0.14."""
+    objectives = spy.watch(sac, f"{ssl}_loss")
+    steps = "--total-timesteps 700 --learning-starts 300 --buffer-size 1000 --eval-episodes 5"
+    flags = f"--ssl {ssl} --ssl-batch-size 16 --jumps 1 --gamma 0 --learning-rate 1e-3"
+    train("sac", f"{SMALL_SAC} {steps} {flags}")
+    assert np.mean(results()["returns"]) >= 16  # of 20; blind play gets 0
+    assert final_mean([call.result[0] for call in objectives]) < bound
 
 
 def test_sac_learns_a_late_reward_by_bootstrapping(monkeypatch):

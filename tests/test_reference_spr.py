@@ -126,7 +126,7 @@ def test_ssl_targets_come_from_the_target_network(build):
     rl = (batch.weights * agent.rl_loss(h, replay, batch)[0]).mean()
     for name, delta in under("ssl_target_delta.", build.tensors).items():
         agent.target.get_parameter(name).add_(delta)
-    total = rl + agent.args.ssl_weight * agent.ssl_loss(h, replay, batch)
+    total = rl + agent.args.ssl_weight * agent.ssl_loss(h, replay, batch, {})
     total.backward()
     match_each(total, expected["total_loss"])
     for name, parameter in trained(agent).items():
