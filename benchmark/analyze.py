@@ -2,14 +2,16 @@
 
     python benchmark/analyze.py runs/tov/encoder.pt dino.pth:teacher --data data --env-id Pong
 
-FILE is anything that --pretrained reads, and KEY is its --pretrained-key. A random encoder of each
-architecture stands beside them.
+FILE is SPR's or BBF's model.pt, or anything that --pretrained reads, and KEY is its
+--pretrained-key. A random encoder of each architecture stands beside them.
 """
 
 import argparse
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,21 +19,25 @@ import torch.nn.functional as F
 from analyze_figures import Analysis, draw_all
 from report import print_table, text
 from torch import Tensor, nn
-from tqdm import tqdm
+from torch.overrides import TorchFunctionMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "extras"))
+import bbf_ssl_atari as bbf
 import linear_probe as probe
+import spr_ssl_atari as spr
 import tov_vicreg_pretrain as pretrain
 
-STACK = probe.STACK
 PICTURED = 4  # frames in the figure of attention
+TRAINING_SHARE = 0.8  # of the samples, the earliest, for the read-out
 
 
 class Frames(NamedTuple):
-    """uint8 [N, STACK, 84, 84]."""
+    """uint8 [N, frames, 84, 84], with as many frames as any of the encoders takes."""
 
     samples: Tensor  # spread evenly over the data
     stretch: Tensor  # successive steps of one game
+    actions: Tensor | None = None  # [N], taken at the samples' newest frames, if the data has them
 
 
 # --- The measures. Features are [N, F] ---
@@ -62,23 +68,54 @@ def attention_spread(attention: Tensor) -> float:
     return float(torch.special.entr(shares).sum(dim=-1).exp().mean() / shares.shape[-1])
 
 
+def read_out(features: Tensor, actions: Tensor) -> float | None:
+    """The F1 on later samples of a ridge regression from standardised features to the actions."""
+    known = actions != probe.NO_ACTION
+    features = features[known]
+    actions = actions[known]
+    cut = int(TRAINING_SHARE * len(actions))
+    if cut < 2:
+        return None
+    standardizer = probe.Standardizer(features.shape[1])
+    standardizer.fit(features[:cut])
+    x = standardizer(features).double()
+    kernel = x @ x[:cut].T / x.shape[1]  # [N, cut]; a ridge of 1 then suits any number of features
+    targets = F.one_hot(actions)[:cut].double()
+    shares = targets.mean(dim=0)
+    weights = torch.linalg.solve(kernel[:cut] + torch.eye(cut), targets - shares)
+    return probe.weighted_f1((kernel[cut:] @ weights + shares).argmax(dim=1), actions[cut:])
+
+
+class Sparsity(TorchFunctionMode):
+    """Notes the share of each ReLU's or GELU's outputs that is not positive, module or not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shares: list[float] = []
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func.__name__ in ("relu", "relu_", "gelu"):
+            self.shares.append(float((output <= 0).float().mean()))
+        return output
+
+
+def frames_taken(encoder: nn.Module) -> int:
+    return spr.STACK if isinstance(encoder, (spr.Encoder, *bbf.ENCODERS.values())) else probe.STACK
+
+
 @torch.no_grad()
 def encode(encoder: nn.Module, stacks: Tensor) -> tuple[Tensor, list[float]]:
-    """The features, and the share of each nonlinearity's outputs that is not positive."""
-    layers = [layer for layer in encoder.modules() if isinstance(layer, nn.ReLU | nn.GELU)]
-    sparsity = dict.fromkeys(layers, 0.0)
-
-    def count(layer: nn.Module, _: tuple, output: Tensor) -> None:
-        assert isinstance(layer, nn.ReLU | nn.GELU)
-        sparsity[layer] += float((output <= 0).float().mean()) * len(output) / len(stacks)
-
-    hooks = [layer.register_forward_hook(count) for layer in layers]
+    """The features of each stack's newest frames, and each nonlinearity's sparsity."""
     device = next(encoder.parameters()).device
-    batches = tqdm(stacks.split(64), "encoding", leave=False, unit="batch", mininterval=1)
-    features = torch.cat([encoder(batch.to(device) / 255).cpu() for batch in batches])
-    for hook in hooks:
-        hook.remove()
-    return features, list(sparsity.values())
+    features = []
+    shares = []
+    batches = stacks[:, -frames_taken(encoder) :].split(64)
+    for batch in probe.progress(batches, "encoding", leave=False, unit="batch"):
+        with Sparsity() as sparsity:
+            features.append(encoder(batch.to(device) / 255).flatten(1).cpu())
+        shares.append(np.multiply(sparsity.shares, len(batch) / len(stacks)))
+    return torch.cat(features), np.sum(shares, axis=0).tolist()
 
 
 @torch.no_grad()
@@ -89,7 +126,7 @@ def analyse(name: str, encoder: nn.Module, frames: Frames) -> Analysis:
     attention = None
     spread = None
     if isinstance(encoder, probe.ViT):
-        obs = pictured(frames).to(encoder.cls_token.device) / 255
+        obs = pictured(frames)[:, -probe.STACK :].to(encoder.cls_token.device) / 255
         attention = pretrain.attention_maps(encoder, obs).cpu().numpy()
         spread = attention_spread(pretrain.class_attention(encoder, obs))
     return Analysis(
@@ -102,6 +139,7 @@ def analyse(name: str, encoder: nn.Module, frames: Frames) -> Analysis:
         sparsity=sparsity,
         attention=attention,
         attention_spread=spread,
+        f1=None if frames.actions is None else read_out(features, frames.actions),
     )
 
 
@@ -123,29 +161,54 @@ def table_row(each: Analysis) -> dict[str, str]:
         "Attention spread": "-"
         if each.attention_spread is None
         else f"{each.attention_spread:.1%}",
+        "Action F1": "-" if each.f1 is None else f"{each.f1:.3f}",
     }
 
 
 # --- The encoders and the frames ---
 
 
+def architecture(name: str, patch_size: int | None) -> tuple[str, Callable]:
+    """The label of one of --pretrained's encoders, and a function that makes it."""
+    label = name if patch_size in (None, probe.PATCH_SIZE) else f"{name}{patch_size}"
+    return label, lambda: probe.make_encoder(name, patch_size)[0]
+
+
+def read_encoder(path: Path, key: str | None) -> tuple[dict[str, Tensor], str, Callable]:
+    """A file's weights, and their architecture."""
+    saved = probe.load_foreign(path)
+    flags = saved["args"] if "script" in saved else {}
+    if "dormant_threshold" not in flags:  # which only SPR and BBF have
+        weights, name, patch_size, _ = probe.read_encoder(path, key, verbose=True)
+        return weights, *architecture(name, patch_size)
+    prefix = "weights.encoder." if "weights" in saved else "agent.online.encoder."  # a checkpoint's
+    tensors = probe.named_tensors(saved)
+    weights = {name.removeprefix(prefix): x for name, x in tensors if name.startswith(prefix)}
+    if "agent" not in flags:
+        return weights, "spr", spr.Encoder
+    encoder = bbf.ENCODERS[bbf.AGENTS[flags["agent"]].encoder]
+    return weights, f"{flags['agent']}, width {flags['width']}", partial(encoder, flags["width"])
+
+
 def load_encoders(files: list[str], random: list[str], seed: int) -> dict[str, nn.Module]:
     encoders = {}
-    architectures: list[tuple[str, int | None]] = []
+    makers = {}
     for given in files:
         path, key = Path(given).expanduser(), None
         if not path.exists() and ":" in given:
             file, _, key = given.rpartition(":")
             path = Path(file).expanduser()
-        weights, name, patch_size, _ = probe.read_encoder(path, key, verbose=True)
-        encoders[given], _ = probe.make_encoder(name, patch_size)
-        encoders[given].load_state_dict(weights)
-        architectures.append((name, patch_size))
-    architectures += [(name, None) for name in random]
-    for name, patch_size in architectures or [("vit", None)]:
+        weights, label, make = read_encoder(path, key)
+        makers[label] = make
+        encoders[given] = make()
+        try:
+            encoders[given].load_state_dict(weights)
+        except RuntimeError:
+            raise ValueError(f"{path} is from a script with another encoder than {label}") from None
+    makers |= dict(architecture(name, None) for name in random or ([] if files else ["vit"]))
+    for label, make in makers.items():
         torch.manual_seed(seed)
-        label = name if patch_size in (None, probe.PATCH_SIZE) else f"{name}{patch_size}"
-        encoders[f"random {label}"], _ = probe.make_encoder(name, patch_size)
+        encoders[f"random {label}"] = make()
     return encoders
 
 
@@ -160,16 +223,24 @@ def find_file(data: Path, env_id: str | None, checkpoint: int | None) -> Path:
     return found[game][probe.in_time_order(found[game])[-1] if checkpoint is None else checkpoint]
 
 
-def load_frames(args: argparse.Namespace) -> Frames:
+def allocate(rows: int) -> Tensor:
+    probe.require_memory(rows * 84 * 84, torch.device("cpu"), "--max-frames")
+    return torch.empty(rows, 84, 84, dtype=torch.uint8)
+
+
+def load_frames(args: argparse.Namespace, stack: int) -> Frames:
+    actions = None
     if args.data:
         path = find_file(args.data.expanduser(), args.env_id, args.checkpoint)
-        rows = torch.empty(min(probe.valid_rows(path), args.max_frames), 84, 84, dtype=torch.uint8)
-        starts = probe.read_frames(path, rows, STACK)
+        rows = allocate(min(probe.valid_rows(path), args.max_frames))
+        starts = probe.read_frames(path, rows, stack)
         source = str(path)
+        if probe.beside(path, "action").exists():
+            actions = torch.as_tensor(probe.read_column(path, "action").astype(np.int64))
     else:
         game = probe.game_name(args.env_id or "MsPacman")
-        rows = torch.empty(args.max_frames, 84, 84, dtype=torch.uint8)
-        starts = pretrain.play_at_random(game, args.seed, rows, STACK)
+        rows = allocate(args.max_frames)
+        starts = pretrain.play_at_random(game, args.seed, rows, stack)
         source = f"random play of {game}"
 
     # The middle of the longest game: many games open with a wait in which nothing moves.
@@ -179,7 +250,11 @@ def load_frames(args: argparse.Namespace) -> Frames:
     stretch = longest[max(len(longest) - args.stretch, 0) // 2 :][: args.stretch]
     samples = starts[np.linspace(0, len(starts) - 1, min(args.samples, len(starts)), dtype=int)]
     print(f"{len(samples):,} samples, and a stretch of {len(stretch)} steps, from {source}\n")
-    return Frames(*(rows[each[:, None] + np.arange(STACK)] for each in (samples, stretch)))
+    return Frames(
+        samples=rows[samples[:, None] + np.arange(stack)],
+        stretch=rows[stretch[:, None] + np.arange(stack)],
+        actions=None if actions is None else actions[samples + stack - 1],
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -204,7 +279,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--checkpoint needs --data")
     try:
         encoders = load_encoders(args.files, args.random, args.seed)
-        frames = load_frames(args)
+        frames = load_frames(args, max(map(frames_taken, encoders.values())))
     except ValueError as error:
         sys.exit(f"error: {error}".replace("with --pretrained-key", "as FILE:KEY"))
     out = args.out.expanduser()
@@ -218,6 +293,9 @@ def main(argv: list[str] | None = None) -> None:
     analyses = [analyse(name, encoder.to(device), frames) for name, encoder in encoders.items()]
     rows = [table_row(each) for each in analyses]
     print_table(list(rows[0]), [list(row.values()) for row in rows])
+    if frames.actions is not None and analyses[0].f1 is not None:
+        blind = read_out(torch.zeros(len(frames.actions), 1), frames.actions)
+        print(f"The commonest action alone has an F1 of {blind:.3f}")
     try:
         draw_all(analyses, pictured(frames)[:, -1].numpy(), out)
     except OSError as error:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.figure import Figure
-from report_figures import colour, panels
+from report_canvas import colour, panels
 
 
 class Analysis(NamedTuple):
@@ -20,6 +20,7 @@ class Analysis(NamedTuple):
     sparsity: list[float]  # of each nonlinearity, in order
     attention: np.ndarray | None  # a ViT's: [frames, heads, 84, 84], from 0 to 1
     attention_spread: float | None
+    f1: float | None  # of a linear read-out of the actions
 
     def label(self, width: int = 60) -> str:
         return textwrap.fill(self.name, width).replace("$", r"\$")  # not mathematics

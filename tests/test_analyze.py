@@ -1,6 +1,7 @@
 """benchmark/analyze.py, on features whose answer is known."""
 
 import math
+import re
 import shlex
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import analyze_figures
 import numpy as np
 import pytest
 import torch
-from short_runs import probe
+from short_runs import ROOT, flatten, probe, spr, train
 from torch import nn
 from toys import moving_block, write_data
 
@@ -58,7 +59,7 @@ def test_every_measure_of_an_encoder_that_goes_round_a_circle():
     assert found.similarity[0, 4] == pytest.approx((4 * 2 + 49) / math.sqrt(65 * 53))
     row = analyze.table_row(found)
     del row["Cosine"]
-    assert list(row.values()) == [r"a\|b", "3", "2.0", "0.474", "33.3%", "0.707", "17.5%", "-"]
+    assert list(row.values()) == [r"a\|b", "3", "2.0", "0.474", "33.3%", "0.707", "17.5%", "-", "-"]
 
 
 def test_attention_finds_the_one_bright_patch():
@@ -87,7 +88,7 @@ def test_the_stretch_lies_in_one_game():
     observation = np.tile(times[:, None, None], (1, 84, 84))
     write_data(Path("data/Pong"), 0, observation=observation, terminal=np.isin(times, [10, 82]))
     flags = {"data": Path("data"), "env_id": None, "checkpoint": None, "max_frames": 1000}
-    frames = analyze.load_frames(analyze.argparse.Namespace(**flags, samples=2, stretch=10))
+    frames = analyze.load_frames(analyze.argparse.Namespace(**flags, samples=2, stretch=10), 3)
     assert frames.stretch[:, 0, 0, 0].tolist() == list(range(41, 51))
     assert frames.samples[:, :, 0, 0].tolist() == [[1, 2, 3], [98, 99, 100]]
 
@@ -114,3 +115,79 @@ def test_the_command(capsys):
     }.items():
         with pytest.raises(SystemExit, match=message):
             analyze.main(shlex.split(flags))
+
+
+def table_of(capsys):
+    lines = [
+        x.strip("| ").split(" | ") for x in capsys.readouterr().out.splitlines() if x[:1] == "|"
+    ]
+    return {row[0]: dict(zip(lines[0], row, strict=True)) for row in lines[2:]}
+
+
+def test_the_read_out_is_standardised_and_scored_on_later_samples():
+    actions = torch.arange(100) % 2
+    faint = torch.cat([1e-4 * actions[:, None] + 7e-3, torch.randn(100, 3)], dim=1)
+    assert analyze.read_out(faint, actions) == 1
+    assert analyze.read_out(faint, torch.cat([actions[:80], 1 - actions[80:]])) == 0
+    assert analyze.read_out(faint, torch.where(torch.arange(100) % 5 == 0, -1, actions)) == 1
+    assert analyze.read_out(faint, torch.full([100], -1)) is None
+
+
+def test_agents_encoders_stand_beside_a_pretrained_one(toy_world, capsys):
+    """The toy's action is the side of the newest frame's block."""
+    agents = {"spr": train("spr", folder="spr"), "bbf": train("bbf", folder="bbf")}
+    train("bbf", "--agent sr-spr --replay-ratio 1", "sr")
+    train("pretrain", folder="tov")
+    capsys.readouterr()
+    files = ["spr/model.pt", "bbf/model.pt", "sr/model.pt", "tov/encoder.pt"]
+    analyze.main([*files, "--data", "data", "--samples", "150", "--stretch", "5"])
+    table = table_of(capsys)
+    randoms = ["spr", "bbf, width 1", "sr-spr, width 1", "der"]
+    assert list(table) == [*files, *(f"random {name}" for name in randoms)]
+    assert [table[file]["Features"] for file in files] == ["3,136", "3,872", "7,744", "576"]
+    assert all(float(row["Action F1"]) > 0.9 for row in table.values())
+    assert all(0 < float(row["Sparsity"][:-1]) < 100 for row in table.values())
+    for name, run in agents.items():
+        loaded = analyze.load_encoders([f"{name}/model.pt"], [], 1)[f"{name}/model.pt"]
+        assert torch.equal(flatten(loaded), flatten(run.agent.online.encoder))
+
+    Path("data/Pong/action_1.gz").unlink()
+    analyze.main(["spr/model.pt", "--data", "data", "--samples", "9", "--stretch", "5"])
+    assert table_of(capsys)["spr/model.pt"]["Action F1"] == "-"
+
+
+def test_too_many_frames_are_refused_by_the_flag():
+    with pytest.raises(SystemExit, match="lower --max-frames"):
+        analyze.main(["--random", "der", "--max-frames", "1000000000"])
+
+
+PLAYING, STARTING = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs/encoders.md").read_text(), re.S
+)
+
+
+def test_the_recipe_that_plays_an_agent_for_data(toy_world, capsys):
+    train("spr", folder="runs/pong")
+    exec(PLAYING.replace("10_000", "100"), {})
+    analyze.main(["runs/pong/model.pt", "--data", "played", "--stretch", "5"])
+    assert 0 < float(table_of(capsys)["runs/pong/model.pt"]["Action F1"]) <= 1
+
+
+def test_the_recipe_that_starts_spr_from_a_pretrained_encoder(toy_world, monkeypatch):
+    pretrained = train("pretrain", "--encoder nature", "runs/tov").agent.method.backbone
+    monkeypatch.setattr(spr, "Encoder", spr.Encoder)  # so that it is put back
+    given = []
+    with monkeypatch.context() as patch:
+        patch.setattr(spr, "main", given.append)
+        exec(STARTING, {})
+
+    obs = torch.rand(2, 4, 84, 84)
+    expected = spr.min_max(pretrained(obs[:, 1:]).view(2, 64, 7, 7))
+
+    def check(run, agent):
+        if run.step == 1:
+            for network in agent.online, agent.target:
+                torch.testing.assert_close(network.encoder(obs), expected)
+
+    agent = train("spr", f"--exp-name {given[0].exp_name}", each_step=check).agent
+    assert agent.online.encoder.conv1.weight[:, 0].any()  # the fourth frame is learnt

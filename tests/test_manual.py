@@ -15,6 +15,7 @@ NAMES = {script.__name__: name for name, script in SCRIPTS.items()}
 # The tests that run each page's Python programs.
 PROGRAMS = {
     "development.md": "test_edits.py",
+    "encoders.md": "test_analyze.py",
     "recipes.md": "test_recipes.py",
     "runs.md": "test_reuse.py",
     "spr_ssl_atari.md": "test_reuse.py",
