@@ -12,7 +12,8 @@ from statistics import fmean, median, stdev
 
 import numpy as np
 from report_band import needs_band, print_on_track, under_way, without_final_scores
-from report_figures import draw_all_curves, draw_correlation, draw_improvements, draw_scores
+from report_canvas import Canvas
+from report_figures import draw_correlation, draw_improvements, draw_scores
 from report_formats import FORMATS, MARKDOWN, Markdown, Number, with_best
 from report_inputs import (
     PUBLISHED,
@@ -35,6 +36,7 @@ from report_statistics import (
     normalised,
     summarise,
 )
+from report_trends import check_choices, draw_against, draw_all_curves, draw_iqm_by_step
 from scipy import stats
 from tqdm import tqdm
 
@@ -108,7 +110,7 @@ def unusual_runs(method: Method, official: Method) -> str:
 def game_score(method: Method, game: str) -> Number:
     scores = method.scores.get(game, [np.nan])
     low, _, high = method.ranges.get(game, [np.nan] * 3)
-    std = stdev(scores) if len(scores) > 1 else np.nan
+    std = stdev(scores) if len(scores) > 1 else method.published("errors").get(game, np.nan)
     return Number(fmean(scores), low, high, std, digits=3 if method.kind == "probe" else 1)
 
 
@@ -123,8 +125,9 @@ def print_scores(methods: list[Method], out: Markdown = MARKDOWN) -> list[str]:
         means = [Number(mean_score(method, common)) for method in listed]
         rows.append((f"Mean of {len(common)}", with_best(means)))
     if listed:
-        caption = "Mean scores, with the standard deviation over seeds"
-        out.table(caption, ["Game", *(method.shown for method in listed)], rows)
+        caption = "Each game's mean score, with its standard deviation over seeds"
+        header = ["Game", *(method.shown for method in listed)]
+        out.table(f"{methods[0].kind}-scores", caption, header, rows)
 
     notes = [note for method in methods for note in describe(method, games, escape=str)]
     notes += [unusual_runs(x, y) for x, y in itertools.product(own, listed) if y.ranges]
@@ -151,19 +154,21 @@ def print_aggregates(methods: list[Method], games: list[str], out: Markdown) -> 
     for k, name in enumerate(AGGREGATES):
         numbers = [Number(value[k], low[k], high[k]) for value, low, high in estimates]
         columns[name] = with_best(numbers, lowest=name == "Optimality gap")
-    scale = "Max"
+    scores = "Returns out of 1,000"
     if methods[0].kind == "atari":
-        scale = "Human"
+        scores = "Human-normalised scores"
         counts = [Number(above_human(method, games), digits=0) for method in methods]
         columns["Above human"] = with_best(counts)
     rows = [(x.shown, [column[i] for column in columns.values()]) for i, x in enumerate(methods)]
-    caption = f"{scale}-normalised, with 95% intervals, over {len(games)} in common"
-    out.table(caption, ["Method", *columns], rows)
+    noun = "game" if methods[0].kind == "atari" else "task"
+    common = f"the {len(games)} {noun}s" if len(games) > 1 else f"the one {noun}"
+    caption = f"{scores} on {common} that all methods have, with 95% confidence intervals"
+    out.table(f"{methods[0].kind}-aggregates", caption, ["Method", *columns], rows)
     return estimates
 
 
 def print_improvements(
-    methods: list[Method], games: list[str], out: Markdown = MARKDOWN, figure: Path | None = None
+    methods: list[Method], games: list[str], out: Markdown = MARKDOWN, to: Canvas | None = None
 ) -> None:
     own = [method for method in methods if not method.table]
     pairs = list(itertools.combinations(own, 2))  # those with the first method come first
@@ -175,9 +180,10 @@ def print_improvements(
         rows.append((f"{x.shown} over {y.shown}", [Number(value, low, high)]))
     if rows:
         caption = "The chance that one method's run beats another's on a random game"
-        out.table(caption, ["Runs of", "Probability of improvement"], rows)
-        if figure:
-            draw_improvements(own, chances[: len(own) - 1], figure)
+        header = ["Runs of", "Probability of improvement"]
+        out.table(f"{own[0].kind}-improvement", caption, header, rows)
+        if to:
+            draw_improvements(own, chances[: len(own) - 1], to)
 
 
 def print_probe_baselines(probes: list[Method], out: Markdown = MARKDOWN) -> None:
@@ -187,11 +193,14 @@ def print_probe_baselines(probes: list[Method], out: Markdown = MARKDOWN) -> Non
             means = [fmean(run[key] for _, run in runs) for key in ("f1_majority", "f1_random")]
             rows.append((f"{method.shown} on {game}", [Number(mean) for mean in means]))
     if rows:
-        out.table("F1 with no encoder", ["Beside", "Majority class", "Random classifier"], rows)
+        caption = "The F1 of guesses that use no encoder"
+        out.table(
+            "probe-baselines", caption, ["Beside", "Majority class", "Random classifier"], rows
+        )
 
 
 def print_correlation(
-    methods: list[Method], out: Markdown = MARKDOWN, figure: Path | None = None
+    methods: list[Method], out: Markdown = MARKDOWN, to: Canvas | None = None
 ) -> None:
     """Appendix M. A probe goes with the agent of the same name: probe-X with rainbow-X."""
     own = [method for method in methods if method.finished and not method.table]
@@ -204,8 +213,8 @@ def print_correlation(
         r = stats.pearsonr(*points.T)[0]
         note = f"Pearson correlation of mean F1 with mean human-normalised score: {cell(r)}"
         out.notes([f"{note} ({len(pairs)} encoders, on {', '.join(games)})."])
-        if figure:
-            draw_correlation([probe for probe, _ in pairs], points, r, figure)
+        if to:
+            draw_correlation([probe for probe, _ in pairs], points, r, to)
     elif agents and probes:
         out.notes(
             ["No correlation: it needs three encoders with a probe and an agent on one game."]
@@ -213,19 +222,24 @@ def print_correlation(
 
 
 def print_rl(
-    methods: list[Method], out: Markdown, to: Path | None, with_band: bool = False
+    methods: list[Method], out: Markdown, to: Canvas | None, args: argparse.Namespace
 ) -> None:
     """The tables and figures of Atari runs, or of DMControl ones."""
+    with_band = methods[0].kind == "atari" and wants_band(args)
     if with_band:
         print_on_track([method for method in methods if needs_band(method)], out)
     finished = [method for method in methods if method.finished]
-    if games := finished and print_scores(finished, out):
+    games = print_scores(finished, out) if finished else []
+    if games:
         estimates = print_aggregates(finished, games, out)
-        print_improvements(finished, games, out, to and to / f"{methods[0].kind}_improvement.png")
-        if to:
-            draw_scores(finished, games, estimates, to)
+        print_improvements(finished, games, out, to)
     if to:
-        draw_all_curves(methods, to, with_band)
+        draw_all_curves(methods, to, with_band, args.tags)
+    if to and games:
+        draw_scores(finished, games, estimates, to)
+        draw_iqm_by_step(finished, games, to)
+    if to and games and args.against:
+        draw_against(finished, games, args.against, to)
 
 
 def wants_band(args: argparse.Namespace) -> bool:
@@ -275,15 +289,23 @@ def main(argv: list[str] | None = None) -> None:
     add("--format", choices=FORMATS, default="markdown", help="of the tables (default: markdown)")
     add("--games", nargs="+", default=[], help="only these games, or sets such as atari100k")
     add("--labels", nargs="+", default=[], metavar="NAME=LABEL", help="rename, and put in order")
+    add("--tags", nargs="+", default=[], help="also draw these logged tags, such as losses/ssl")
+    add("--against", metavar="FLAG", help="also draw the IQM against this flag of a sweep's --grid")
+    add("--size", nargs=2, type=float, metavar=("WIDTH", "HEIGHT"), help="of the figures, inches")
     args = parser.parse_args(argv)
+    if (args.tags or args.against or args.size) and not args.figures:
+        parser.error("--tags, --against and --size need --figures")
+    if not all(1 <= inches <= 50 for inches in args.size or []):
+        parser.error("--size takes a width and a height of 1 to 50 inches")
     everything, notes = gather(args)
     if not everything:
         parser.error("there is no finished run with a score to report")
     out = FORMATS[args.format]
-    to = args.figures and args.figures.expanduser()
+    to = args.figures and Canvas(args.figures.expanduser(), args.size)
     try:
         if to:
-            to.mkdir(parents=True, exist_ok=True)
+            check_choices(everything, args.tags, args.against)
+            to.folder.mkdir(parents=True, exist_ok=True)
         for kind, title in TITLES.items():
             if not (methods := [method for method in everything if method.kind == kind]):
                 continue
@@ -291,9 +313,9 @@ def main(argv: list[str] | None = None) -> None:
             if kind == "probe":
                 print_scores(methods, out)
                 print_probe_baselines(methods, out)
-                print_correlation(everything, out, to and to / "probe_correlation.png")
+                print_correlation(everything, out, to)
             else:
-                print_rl(methods, out, to, with_band=kind == "atari" and wants_band(args))
+                print_rl(methods, out, to, args)
     except OSError as error:
         sys.exit(f"error: cannot write to {error.filename or 'stdout'} ({error.strerror})")
     out.notes(notes)

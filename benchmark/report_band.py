@@ -104,7 +104,8 @@ def print_on_track(methods: list[Method], out: Markdown) -> None:
                 notes.append(f"{name}, cannot be judged: the band runs {span}.")
     if rows:
         caption = "Each game's median run beside SPR's published spread at the same step"
-        out.table(caption, ["Run", "Score", "SPR's 5%", "SPR's median", "SPR's 95%"], rows)
+        header = ["Run", "Score", "SPR's 5%", "SPR's median", "SPR's 95%"]
+        out.table("atari-band", caption, header, rows)
         notes.append(f"The band is of {CURVES['source']}. One in ten of those runs is outside it.")
     if rows and not all(method.finished for method in methods):
         notes.append(

@@ -1,6 +1,7 @@
 """Reads a run's curves from its TensorBoard events, or from the docs' copy of them."""
 
 import json
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+USUAL = ".*return|diagnostics/.*"
 
 
 def records(path: Path) -> Iterator[bytes]:
@@ -21,14 +24,14 @@ def records(path: Path) -> Iterator[bytes]:
         at += 16 + length
 
 
-def read_events(folder: Path) -> dict[str, np.ndarray]:
-    """The steps and values [2, points] of each return and diagnostic."""
+def read_events(folder: Path, tags: str = USUAL) -> dict[str, np.ndarray]:
+    """The steps and values [2, points] of each tag that fits the pattern."""
     curves: dict[str, dict[int, float]] = {}
     if (copy := folder / "curves.json").exists():  # as docs_figures.py writes it
         curves = {tag: dict(points) for tag, points in json.loads(copy.read_bytes()).items()}
     for path in sorted(folder.glob("*tfevents*")):
         for record in records(path):
-            if b"losses/" in record:  # most of them
+            if tags == USUAL and b"losses/" in record:  # most of them
                 continue
             try:
                 event = Event.FromString(record)
@@ -38,9 +41,7 @@ def read_events(folder: Path) -> dict[str, np.ndarray]:
                 for tag, points in curves.items():
                     curves[tag] = {step: x for step, x in points.items() if step < event.step}
             for value in event.summary.value:
-                if value.HasField("simple_value") and (
-                    "return" in value.tag or "diagn" in value.tag
-                ):
+                if value.HasField("simple_value") and re.fullmatch(tags, value.tag):
                     curves.setdefault(value.tag, {})[event.step] = value.simple_value
     return {tag: np.array(sorted(points.items())).T for tag, points in curves.items() if points}
 

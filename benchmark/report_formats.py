@@ -62,7 +62,7 @@ class Markdown:
             print("| " + " | ".join(row) + " |")
         print()
 
-    def table(self, caption: str, header: list[str], rows: list[Row]) -> None:
+    def table(self, label: str, caption: str, header: list[str], rows: list[Row]) -> None:
         print(f"{self.text(caption)}:\n")
         cells = ([self.text(name), *map(self.number, numbers)] for name, numbers in rows)
         self.lines([self.text(name) for name in header], cells)
@@ -84,7 +84,7 @@ class Csv(Markdown):
     def heading(self, title: str) -> None:
         self.lines([self.text(title)], [])
 
-    def table(self, caption: str, header: list[str], rows: list[Row]) -> None:
+    def table(self, label: str, caption: str, header: list[str], rows: list[Row]) -> None:
         columns = [
             (i, part)
             for i in range(len(header) - 1)
@@ -144,10 +144,11 @@ class Latex(Markdown):
     def heading(self, title: str) -> None:
         print(f"% {title}\n")
 
-    def table(self, caption: str, header: list[str], rows: list[Row]) -> None:
+    def table(self, label: str, caption: str, header: list[str], rows: list[Row]) -> None:
         print(
             r"\begin{table}", r"\centering\small", rf"\caption{{{self.text(caption)}.}}", sep="\n"
         )
+        print(rf"\label{{tab:{label}}}")
         print(self.SHRINK_IF_WIDE + "{%")
         print(rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\toprule", sep="\n")
         print(" & ".join(map(self.text, header)), r"\\ \midrule")

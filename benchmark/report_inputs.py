@@ -58,8 +58,12 @@ class Method:
     @property
     def ranges(self) -> dict[str, list[float]]:
         """The 5th, 50th and 95th percentiles of each game's published runs, where known."""
+        return self.published("ranges")
+
+    def published(self, part: str) -> dict[str, Any]:
+        """A part of the paper's table for this column, by game."""
         table = self.table or {}
-        column = table.get("ranges", {}).get(self.name.rpartition(" (")[0], [])
+        column = table.get(part, {}).get(self.name.rpartition(" (")[0], [])
         return dict(zip(table.get("games", []), column, strict=False))
 
 

@@ -90,3 +90,17 @@ def printed(capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Each figure that the report saves, by name."""
+    saved = {}
+    save = report.Canvas.save
+
+    def kept(canvas, figure, name, *legend):
+        saved[name] = figure
+        save(canvas, figure, name, *legend)
+
+    monkeypatch.setattr(report.Canvas, "save", kept)
+    return saved

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import report
 import report_curves
-import report_figures
 import report_inputs
 import report_statistics as statistics
+import report_trends
 from PIL import Image
 from scipy import stats
 from short_runs import ROOT, SCRIPTS, curve, train
@@ -90,7 +90,7 @@ def test_missing_games_uneven_seeds_and_single_seeds_are_named(printed):
     Path("runs/stopped").mkdir()
     Path("runs/stopped/checkpoint.pt").touch()
     out = printed("runs", "--published", "spr-4:SPR")
-    assert r"a\|b has no walker-walk" in out and "over 2 in common" in out
+    assert r"a\|b has no walker-walk" in out and "on the 2 tasks that all methods have" in out
     assert "x has uneven seeds: 6 a game, but finger-spin has 2" in out
     assert "runs/stopped is unfinished" in out
     assert row(out, "x")[2].startswith("0.300 [")  # more seeds do not make a game weigh more
@@ -196,7 +196,7 @@ def test_probes_and_their_correlation(printed):
 
 
 def test_curves_are_binned_onto_one_grid():
-    grid, values = report_figures.on_one_grid(
+    grid, values = report_trends.on_one_grid(
         [np.array([[1, 2, 8], [1, 3, 9]]), np.array([[3], [5]])], 2
     )
     assert grid.tolist() == [2, 6] and values.tolist() == [[2, 9], [5, 5]]
@@ -227,8 +227,8 @@ def test_figures_from_real_runs(toy_world, printed):
     assert "--total-timesteps 35" in printed(
         "runs", "--published", "spr-3:SPR", "--figures", "figures"
     )
-    names = {"intervals", "profiles", "curves", "evaluations"}
-    names |= {name for name in report_figures.DIAGNOSTICS if "hidden" not in name}  # BBF's
+    names = {"intervals", "profiles", "curves", "evaluations", "iqm_by_step"}
+    names |= {name for name in report_trends.DIAGNOSTICS if "hidden" not in name}  # BBF's
     for suffix in "png", "pdf":
         drawn = {path.stem for path in Path("figures").glob(f"*.{suffix}")}
         assert drawn == {f"atari_{name}" for name in names}

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import report_band
-import report_figures
 from short_runs import ROOT, curve, signal_at, train
 from test_report import row, write_run
 
@@ -68,9 +67,7 @@ def test_an_unfinished_run_is_judged_by_its_latest_games(toy_world, printed, mon
     assert "run is unfinished and left out" in printed(".", "--published", "spr-3")
 
 
-def test_the_docs_pong_run_is_drawn_inside_its_band(printed, monkeypatch):
-    figures = {}
-    monkeypatch.setattr(report_figures, "save", lambda x, path: figures.update({path.stem: x}))
+def test_the_docs_pong_run_is_drawn_inside_its_band(printed, figures):
     out = printed(str(ROOT / "docs/results/spr-barlow-Pong"), *OFFICIAL, "--figures", "figures")
     name = "spr-barlow on Pong, at 100,000 steps: inside the band"
     assert row(out, name) == ["-7.4", "-12.2", "1.3", "20.0"]

@@ -177,9 +177,9 @@ def test_a_folder_of_files_with_one_stem(printed):
 def test_games_picks_the_26(printed):
     games = report_inputs.RANDOM_AND_HUMAN | {"Zaxxon": [0, 9]}
     Path("x.json").write_text(json.dumps({game: human for game, (_, human) in games.items()}))
-    assert "over 28 in common" in printed("x.json")
+    assert "the 28 games that all" in printed("x.json")
     out = printed("x.json", "--games", "atari100k")
-    assert "over 26 in common" in out and "Zaxxon" not in out
+    assert "the 26 games that all" in out and "Zaxxon" not in out
     assert "there is no run of Tennis" in printed("x.json", "--games", "pong,tennis")
     with pytest.raises(SystemExit, match="the nearest is atari100k"):
         printed("x.json", "--games", "atari10k")
