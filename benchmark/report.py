@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean, median, stdev
+from typing import Any
 
 import numpy as np
 from report_band import needs_band, print_on_track, under_way, without_final_scores
@@ -16,10 +17,12 @@ from report_canvas import Canvas
 from report_figures import draw_correlation, draw_improvements, draw_scores
 from report_formats import FORMATS, MARKDOWN, Markdown, Number, with_best
 from report_inputs import (
+    PROTOCOL,
     PUBLISHED,
     RANDOM_AND_HUMAN,
     WHOLE_RUN,
     Method,
+    is_task,
     keep_games,
     labelled,
     looks_normalised,
@@ -88,6 +91,26 @@ def describe(method: Method, games: list[str], escape: Callable = text) -> Itera
         yield f"{name} had {capped} evaluation games cut off at the frame cap."
 
 
+def unlike(methods: list[Method]) -> list[str]:
+    """Warns of what makes these methods' scores unfit to be ranked."""
+    conditions: dict[str, dict[str, str]] = {}  # each one's value for each method that states it
+    for method in methods:
+        stated: dict[str, Any] = {"budget": f"{method.steps:,} steps"} if method.steps_known else {}
+        runs = [run for group in method.runs.values() for _, run in group]
+        if method.kind == "atari" and (runs or method.table):
+            stated |= PROTOCOL | (runs[0].get("protocol", {}) if runs else {})
+        for name, value in stated.items():
+            conditions.setdefault(name, {})[method.shown] = str(value)
+    notes = []
+    for name, values in conditions.items():
+        if len(set(values.values())) > 1:
+            each = "; ".join(f"{method}: {value}" for method, value in values.items())
+            what = "budget" if name == "budget" else f"protocol's {name}"
+            notes.append(f"These scores are not comparable, as the {what} differs ({each}).")
+            print(f"warning: {notes[-1]}", file=sys.stderr)
+    return notes
+
+
 def unusual_runs(method: Method, official: Method) -> str:
     """One in ten of the official agent's own runs falls outside these bounds."""
     if method.steps != WHOLE_RUN:
@@ -131,8 +154,12 @@ def print_scores(methods: list[Method], out: Markdown = MARKDOWN) -> list[str]:
 
     notes = [note for method in methods for note in describe(method, games, escape=str)]
     notes += [unusual_runs(x, y) for x, y in itertools.product(own, listed) if y.ranges]
+    notes += unlike(methods)
     if methods[0].kind == "atari" and (unknown := sorted(set(common) - set(RANDOM_AND_HUMAN))):
         notes.append(f"No human score is listed for {', '.join(unknown)}.")
+        common = [game for game in common if game not in unknown]
+    if methods[0].kind == "dmc" and (unknown := [x for x in common if not is_task(x)]):
+        notes.append(f"{', '.join(unknown)}: not of the control suite, and so not aggregated.")
         common = [game for game in common if game not in unknown]
     if not common:
         notes.append("No game can be aggregated for all these methods.")

@@ -49,6 +49,7 @@ class Method:
     label: str | None = None  # the user's name for it
     settings: dict[tuple, tuple[Any, Path]] = field(default_factory=dict)  # and who had each first
     steps: int = WHOLE_RUN  # that each run has taken
+    steps_known: bool = True  # a file of scores may not say
     finished: bool = True
 
     @property
@@ -84,7 +85,8 @@ def game_of(text: str) -> str:
     if spelling(text) in NAMES:
         return NAMES[spelling(text)]
     parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z\d]+", re.sub(r"-v\d$", "", text))
-    task = re.fullmatch(rf"(?:dmc_|dm_control_)?({DOMAINS})_(\w+)", "_".join(parts).lower())
+    words = re.sub(r"(?<!in_)(?<![a-z])cup_", "ball_in_cup_", "_".join(parts).lower())
+    task = re.fullmatch(rf"(?:dm(?:c|_control)_\w*?)?({DOMAINS})_(\w+)", words)
     return f"{task[1]}-{task[2]}" if task else text.removesuffix("NoFrameskip-v4")
 
 
@@ -114,14 +116,22 @@ def read_scores(path: Path, contents: dict[str, Any]) -> Method:
             raise ValueError(f"for {text!r}, {error}. {WANTED}") from None
 
     tasks = [name for name in scores if is_task(name)]
-    others = [name for name in scores if not is_task(name)]
-    if tasks and others:
-        raise ValueError(f"{tasks[0]} is a DMControl task and {others[0]!r} is not; split the file")
-    if not tasks and not ATARI & scores.keys():
-        raise ValueError(f"it names no Atari game or DMControl task, but {others[:3]}. {WANTED}")
+    games = sorted(ATARI & scores.keys())
+    if tasks and games:
+        raise ValueError(f"{tasks[0]} is a DMControl task and {games[0]} is not; split the file")
+    if not tasks and not games:
+        some = list(scores)[:3]
+        raise ValueError(f"it names no Atari game or DMControl task, but {some}. {WANTED}")
     return Method(
         path.name.removesuffix(".gz").rsplit(".", 1)[0], "dmc" if tasks else "atari", scores
     )
+
+
+def set_budget(method: Method, budget: int | None, in_frames: bool) -> None:
+    """An Atari step is four frames, and DMControl's papers call a control step a frame."""
+    method.steps_known = budget is not None
+    steps = (budget or WHOLE_RUN) // (4 if in_frames and method.kind == "atari" else 1)
+    method.steps = WHOLE_RUN if 0.9 <= steps / WHOLE_RUN <= 1.1 else steps
 
 
 def looks_normalised(method: Method) -> bool:
@@ -231,12 +241,13 @@ def read_paths(paths: list[Path]) -> tuple[list[Method], list[Path]]:
     outside: list[tuple[Path, Method]] = []
     for file in tqdm(files.values(), "reading", unit="file", leave=False, delay=2):
         try:
-            for name, contents in read_file(file, game_of).items():
+            for name, (contents, budget, in_frames) in read_file(file, spelling).items():
                 if "format" in contents:
                     add_run(methods, file, contents)
                 else:
                     method = read_scores(file, contents)
                     method.name = name or method.name
+                    set_budget(method, budget, in_frames)
                     outside.append((file, method))
         except KeyError as error:
             sys.exit(f"error: cannot read {file} as a run: it has no {error}")

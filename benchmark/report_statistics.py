@@ -46,8 +46,12 @@ def aggregates(*games: np.ndarray) -> np.ndarray:
 def improvement(*games: np.ndarray) -> np.ndarray:
     """The chance that a run of X beats one of Y, with ties as halves. X's games come first."""
     pairs = zip(games[: len(games) // 2], games[len(games) // 2 :], strict=True)
-    signs = [np.sign(x[..., None] - y[..., None, :]).mean((-2, -1)) for x, y in pairs]
-    return (1 + np.mean(signs, 0)) / 2
+    chances = []
+    for x, y in pairs:  # Mann and Whitney's U counts the wins from ranks, and builds no pairs
+        n = x.shape[-1]
+        ranks = stats.rankdata(np.concatenate([x, y], -1), axis=-1)[..., :n]
+        chances.append((ranks.sum(-1) - n * (n + 1) / 2) / (n * y.shape[-1]))
+    return np.mean(chances, 0)
 
 
 def profile(thresholds: np.ndarray, *games: np.ndarray) -> np.ndarray:
@@ -64,7 +68,7 @@ def estimate(statistic: Callable[..., np.ndarray], games: list[np.ndarray]) -> E
         games,
         lambda *resampled, axis: statistic(*resampled),
         n_resamples=5000,
-        batch=500,
+        batch=min(1 + 2_000_000 // sum(map(len, games)), 500),  # which bounds the memory
         vectorized=True,
         method="percentile",
         rng=0,
