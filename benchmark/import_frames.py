@@ -142,6 +142,14 @@ def convert(source: Source, paths: dict[str, Path], every: int, max_frames: int 
         print("  Pretraining reads the first 100,000 rows of a file, unless given --max-frames")
 
 
+def left_out(path: Path, datasets: list[Source]) -> list[Path]:
+    own = {source.path for source in datasets}  # files, or Minari's folders
+    own |= {
+        x.with_name(f"{field}.gz") for x in own if x.name == "observation.gz" for field in FIELDS
+    }
+    return [file for file in walk(path) if own.isdisjoint([file, *file.parents])]
+
+
 def find_sources(paths: list[Path], run: int | None, name: str | None) -> list[Source]:
     """Each file of a published dataset is a source. So are all recordings of one name together."""
     sources = []
@@ -151,6 +159,8 @@ def find_sources(paths: list[Path], run: int | None, name: str | None) -> list[S
             sys.exit(f"error: there is no {path}")
         if datasets := find_datasets(list(walk(path))):
             sources += datasets
+            for file in left_out(path, datasets):
+                print(f"warning: {file} is no part of a dataset; name it alone", file=sys.stderr)
         else:
             own_name = path.resolve().name if path.is_dir() else path.stem
             if path.is_file() and path.suffix.lower() in IMAGES:
@@ -232,8 +242,9 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_flags(argv)
-    for number in signal.SIGINT, signal.SIGTERM:  # an exit removes the drafts
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # an exit removes the drafts
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     out = args.out.expanduser()
     planned = plan(find_sources(args.sources, args.run, args.name), out, args.checkpoint)
 
@@ -244,6 +255,9 @@ def main(argv: list[str] | None = None) -> None:
     except OSError as error:
         sys.exit(f"error: cannot write to {out} ({error.strerror}); change --out")
     with lock:
+        for folder in {paths["observation"].parent for _, paths in planned}:
+            for draft in folder.glob(".*.partial"):  # those that a kill left
+                draft.unlink()
         for source, paths in [each for each in planned if is_wanted(*each)]:
             folder = paths["observation"].parent
             try:

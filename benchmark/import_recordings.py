@@ -3,21 +3,27 @@
 import itertools
 import re
 import sys
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from import_datasets import Row, Source, as_frames, axes_of, reading, walk
-from PIL import Image, ImageOps
+from import_datasets import Row, Source, reading, walk
+from import_pixels import array_frames, gif_frames, image_frames, mapped, shape_of, video_frames
 
 from linear_probe import NO_ACTION
 
 IMAGES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-VIDEOS = {".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
-CHUNK_BYTES = 2**24  # of an array, read at once
+VIDEOS = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
+VIDEOS |= {".3gp", ".flv", ".m2ts", ".mts", ".ogv", ".ts", ".wmv"}
+# In an image's name, the words whose number is that of a recording and not of a time.
+RECORDING = r"(?i)(?<![a-z])(?:ep|episode|traj|game|run|take|seed|env|cam|camera|view)[\W_]?\d+"
+CLOCK = r"\d{4}-\d\d-\d\d\D+\d\d\D\d\d\D\d\d(?:\D\d+)?"  # 2024-01-31_12-00-59.250
+NUMBER = r"(?:(?<![^\W_])-)?\d+(?:\.\d+)?"  # t_-6 is negative, and t-6 is not
 
 # The words by which a file's name says what it holds: ep3_obs.npy goes with ep3_actions.npy.
 WORDS = {
@@ -46,20 +52,24 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
         files = natsorted({file for path in paths for file in walk(path)}, key=str)
     recordings = []
     folders: dict[Path, list[Path]] = {}
+    arrays = [x for x in files if x.suffix.lower() == ".npy" and len(shape_of(x)) >= 3]
+    copies = one_step_later(arrays)
     for file in files:
         suffix = file.suffix.lower()
         if suffix in IMAGES:
             folders.setdefault(file.parent, []).append(file)
-        elif suffix in VIDEOS:
-            recordings.append(Recording(file, partial(video_frames, file), None, []))
-        elif suffix == ".npy" and not field_of(file):
-            is_copy = {"next", "new"} & set(re.split(r"[\W_]", file.stem))  # one step later
-            if len(shape := shape_of(file)) >= 3 and not is_copy:
-                recordings.append(Recording(file, partial(array_frames, file), shape[0], []))
-            else:
-                print(f"Leaving out {file}, of shape {shape}")
-        elif suffix != ".npy" and any(re.search(word(x), file.stem) for x in ("action", "last")):
-            print(f"warning: {file} is not read; save it as .npy", file=sys.stderr)
+        elif suffix in VIDEOS or suffix == ".gif":
+            read = gif_frames if suffix == ".gif" else video_frames
+            recordings.append(Recording(file, partial(read, file), None, []))
+        elif file in copies:
+            print(f"Leaving out {file}, which repeats other frames a step later")
+        elif suffix == ".npy" and len(shape := shape_of(file)) >= 3:
+            recordings.append(Recording(file, partial(array_frames, file), shape[0], []))
+        elif not field_of(file):
+            cure = (
+                "unzip it" if suffix in (".npz", ".zip") else "frames or actions go in .npy files"
+            )
+            print(f"warning: {file} is not read; {cure}", file=sys.stderr)
     for folder, images in folders.items():
         recordings += image_recordings(folder, images)
     if len(recordings) > 1 and all((each.length or 5) <= 4 for each in recordings):
@@ -78,21 +88,50 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
     return Source(paths[0], name, partial(read_recordings, recordings), sorted(fields), length)
 
 
+def one_step_later(arrays: list[Path]) -> set[Path]:
+    """The arrays of next observations, known by their name or by how they begin."""
+    seconds = {(x.parent, zlib.crc32(mapped(x)[1:5].tobytes())): x for x in arrays}
+    copies = set()
+    for file in arrays:
+        words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", file.stem).lower())
+        first = np.array(mapped(file)[:4])
+        moves = len(first) == 4 and (first != first[0]).any()
+        other = seconds.get((file.parent, zlib.crc32(first.tobytes())), file)
+        if {"next", "new", "tp1"} & set(words) or (moves and other != file):
+            copies.add(file)
+    return copies
+
+
 def image_recordings(folder: Path, images: list[Path]) -> list[Recording]:
-    """Names that differ in more than numbers (3_rgb, 3_depth), or in episode, are kept apart."""
-    groups: dict[tuple[str, str], list[Path]] = {}
+    """Names that differ in more than numbers (3_rgb, 3_depth), or in RECORDING, are kept apart."""
+    groups: dict[tuple[str, str], dict[Path, str]] = {}
     for file in images:
-        episode = re.match(r"(?i)(ep|episode|traj|game|run|take)[\W_]?\d+(?=\D+\d)", file.stem)
-        pattern = re.sub(r"\d+(\.\d+)?", "#", file.stem)
-        groups.setdefault((episode[0] if episode else "", pattern), []).append(file)
+        stem = re.sub(CLOCK, lambda clock: re.sub(r"\D", "", clock[0]), file.stem)
+        names = re.findall(RECORDING, stem) if len(re.findall(NUMBER, stem)) > 1 else []
+        rest = re.sub(RECORDING, "", stem) if names else stem
+        groups.setdefault(("_".join(names), re.sub(NUMBER, "#", rest)), {})[file] = rest
     recordings = []
-    for (name, pattern), files in groups.items():
-        with suppress(ValueError):  # times in seconds: 7.05 comes before 7.1
-            if len({float(file.stem) for file in files}) == len(files):
-                files.sort(key=lambda file: float(file.stem))
+    for (name, pattern), stems in groups.items():
         path = folder if len(groups) == 1 else folder / (name or pattern)
-        recordings.append(Recording(path, partial(image_frames, files), len(files), []))
+        recordings.append(Recording(path, partial(image_frames, in_order(stems)), len(stems), []))
     return recordings
+
+
+def in_order(stems: dict[Path, str]) -> list[Path]:
+    """By the first number in their names that varies, which must then be each image's own."""
+    files = list(stems)
+    for pattern in NUMBER, r"\d+":  # 7.05 comes before 7.1, unless there is a 7.10 as well
+        numbers = [[Decimal(x) for x in re.findall(pattern, stem)] for stem in stems.values()]
+        varying = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
+        times = varying[0] if varying else [Decimal(0)] * len(files)
+        if len(set(times)) == len(files):
+            return [file for _, file in sorted(zip(times, files, strict=True))]
+    ((time, _),) = Counter(times).most_common(1)
+    first, second, *_ = (file for file, x in zip(files, times, strict=True) if x == time)
+    sys.exit(
+        f"error: the names do not say which of {first} and {second.name} comes first; keep one"
+        " image for each step, named as in ep1_step2.png, or give each episode a folder"
+    )
 
 
 def why_nothing(path: Path, files: list[Path]) -> str:
@@ -169,8 +208,13 @@ def read_column(field: str, file: Path) -> np.ndarray:
 def read_recordings(recordings: list[Recording]) -> Iterator[Row]:
     for recording in recordings:
         columns = [(field, read_column(field, file)) for field, file in recording.columns]
-        count = 0
-        for frame, following in itertools.pairwise(itertools.chain(recording.frames(), [None])):
+        if columns:  # before any frame, since --max-frames may stop short of the end
+            length = recording.length or sum(1 for _ in recording.frames())
+        for (_, file), (_, column) in zip(recording.columns, columns, strict=True):
+            if len(column) not in (length, length - 1):  # a final frame may have no action
+                sys.exit(f"error: {file} has {len(column)} values; {recording.path} has {length}")
+        pairs = itertools.pairwise(itertools.chain(recording.frames(), [None]))
+        for count, (frame, following) in enumerate(pairs):
             assert frame is not None
             row = Row(frame, last=following is None)
             for field, column in columns:
@@ -179,90 +223,3 @@ def read_recordings(recordings: list[Recording]) -> Iterator[Row]:
                 elif count < len(column) and column[count]:
                     row = row._replace(last=True)
             yield row
-            count += 1
-        for (_, file), (_, column) in zip(recording.columns, columns, strict=True):
-            if len(column) not in (count, count - 1):  # a final frame may have no action
-                sys.exit(f"error: {file} has {len(column)} values; {recording.path} has {count}")
-
-
-# --- The frames ---
-
-
-def shape_of(file: Path) -> tuple[int, ...]:
-    with reading(file, "a .npy array of numbers"):
-        return np.lib.format.open_memmap(file, mode="r").shape
-
-
-def chunks(file: Path) -> Iterator[np.ndarray]:
-    """The file is mapped anew for each, so that the pages already read are let go."""
-    whole = np.lib.format.open_memmap(file, mode="r")
-    size = max(CHUNK_BYTES // max(whole[:1].nbytes, 1), 1)
-    for at in range(0, len(whole), size):
-        yield np.array(np.lib.format.open_memmap(file, mode="r")[at : at + size])
-
-
-def array_frames(file: Path) -> Iterator[np.ndarray]:
-    with reading(file, "an array of frames"):
-        whole = np.lib.format.open_memmap(file, mode="r")
-        axes = axes_of(whole)
-        scale = 1 if whole.dtype == np.uint8 else pixel_scale(file)
-        for chunk in chunks(file):
-            frames = as_frames(chunk, axes)
-            if frames.dtype != np.uint8:
-                frames = np.rint(frames.astype(np.float32) * scale).astype(np.uint8)
-            yield from frames
-
-
-def pixel_scale(file: Path) -> int:
-    """255 for pixels from 0 to 1, and 1 for pixels from 0 to 255."""
-    ends = np.array([(chunk.min(), chunk.max()) for chunk in chunks(file)], dtype=float)
-    if not 0 <= ends.min() <= ends.max() <= 255:
-        raise ValueError(f"its values run from {ends.min():g} to {ends.max():g}, not 0 to 1 or 255")
-    return 255 if ends.max() <= 1 else 1
-
-
-def video_frames(file: Path) -> Iterator[np.ndarray]:
-    with reading(file, "a video"):
-        import av
-
-        with av.open(str(file.absolute())) as video:
-            if not video.streams.video:
-                raise ValueError("it has no pictures")
-            stream = video.streams.video[0]
-            stream.codec_context.options = {"err_detect": "explode"}
-            packets = 0
-            seconds = 0.0  # reached by the pictures or by the sound
-            for packet in video.demux():
-                if packet.pts is not None:
-                    end = (packet.pts + (packet.duration or 0)) * packet.time_base
-                    seconds = max(seconds, float(end))
-                if packet.stream is stream:
-                    packets += packet.size > 0
-                    for frame in stream.decode(packet):
-                        yield np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90)
-
-            # A video that is cut short just ends. Some formats count frames, and the rest time.
-            promised = (video.duration or 0) / av.time_base
-            if packets < stream.frames or (not stream.frames and seconds < promised - 0.5):
-                raise ValueError(f"it is cut short, after {packets:,} frames")
-
-
-def image_frames(files: list[Path]) -> Iterator[np.ndarray]:
-    size = None
-    for file in files:
-        with reading(file, "an image"), Image.open(file) as opened:
-            if getattr(opened, "n_frames", 1) > 1 and opened.format != "MPO":  # a photo's preview
-                raise ValueError("it has several pages; save a file for each, or a .npy array")
-            image = ImageOps.exif_transpose(opened)
-            if size not in (None, image.size):
-                raise ValueError(
-                    f"it is {image.size}, and {files[0].name} is {size}; move one away"
-                )
-            size = image.size
-            if image.mode == "F":
-                raise ValueError("its pixels are floats; save the frames as a .npy array")
-            if image.mode.startswith("I"):  # 16 bits, which Pillow's conversion would clip
-                frame = (np.asarray(image) >> 8).astype(np.uint8)
-            else:
-                frame = np.asarray(image.convert("RGB"))
-        yield frame

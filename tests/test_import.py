@@ -6,12 +6,13 @@ import shlex
 import signal
 import tracemalloc
 import warnings
+import weakref
 from pathlib import Path
 
 import av
 import gymnasium as gym
 import import_frames
-import import_recordings
+import import_pixels
 import numpy as np
 import pytest
 import tfrecord
@@ -213,6 +214,7 @@ RED = np.stack([GREY, 0 * GREY, 0 * GREY], axis=3)
         (GREY.astype(np.int64), 1),
         (GREY.astype(np.float32), 1),
         (GREY / 255, 1),
+        (np.where(np.arange(40) == 0, 1.0001, GREY / 255), 1),
         (GREY[:, None], 1),
         (GREY[..., None], 1),
         (STACKS, 1),
@@ -234,6 +236,7 @@ def test_arrays_in_every_usual_form(array, weight):
     ("array", "message"),
     [
         (GREY / 127.5 - 1, "its values run from -0.8"),
+        (GREY / 100, "its values run from 0.2 to 2.1"),
         (GREY * np.nan, "its values run from nan"),
         (STACKS[::-1], "neither colours nor frames in order"),
         (np.stack([GREY] * 6), r"its shape is \(6, 20, 30, 40\)"),
@@ -306,6 +309,13 @@ def test_image_folders_are_episodes_in_counting_order():
     ("stems", "lengths"),
     [
         (["9.95", "10", "10.05", "10.1", "10.15", "10.2"], [6]),
+        ([f"frame_{t}" for t in (0.05, 0.1, 0.15, 0.2, 0.25)], [5]),
+        ([f"t_{t}" for t in range(-3, 3)], [6]),
+        ([f"frame-{t}" for t in range(6)], [6]),
+        ([f"{t}_score{9 - t % 3}" for t in range(6)], [6]),
+        ([f"2024-01-31_12-{t // 60:02}-{t % 60:02}" for t in range(57, 63)], [6]),
+        ([f"step{step}_ep{episode}" for episode in (2, 10) for step in range(5)], [5, 5]),
+        ([f"frame{step:03}_cam{camera}" for camera in (0, 1) for step in range(5)], [5, 5]),
         ([f"1.{step}" for step in range(1, 12)], [11]),
         ([f"ep{episode}_step{step}" for episode in (2, 10) for step in range(5)], [5, 5]),
         ([f"{step}_{camera}" for camera in ("depth", "rgb") for step in range(5)], [5, 5]),
@@ -346,7 +356,7 @@ def test_episode_starts_and_files_that_are_not_read(capsys):
     assert "video1_actions.csv is not read" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "ts"])
 def test_videos(suffix):
     write_video(f"clips/a: 1.{suffix}", VALUES)
     write_video(f"clips/b.{suffix}", [100] * 5)
@@ -367,6 +377,122 @@ def test_a_phones_rotated_video_is_turned_upright():
     run("phone.mp4")
     upright = unpacked("data/phone/observation_0.gz")[-1]
     assert upright[:40].min() > 180 and upright[44:].max() < 20
+
+
+@pytest.mark.parametrize(
+    "names", [["0.png", "0.jpg", "1.png", "1.jpg"], ["0_0.png", "0_1.png", "1_0.png", "1_1.png"]]
+)
+def test_an_order_that_the_names_do_not_settle_is_refused(names):
+    Path("shots").mkdir()
+    for name in names:
+        Image.new("L", (9, 9), 99).save(f"shots/{name}")
+    with pytest.raises(
+        SystemExit, match=r"the names do not say which of shots/0\S+ and 0\S+ comes"
+    ):
+        run("shots")
+
+
+def test_every_file_is_imported_or_named(capsys):
+    Path("lab").mkdir()
+    write_npy("lab/obs.npy", VALUES[:-1])
+    others = ["nextObs.npy", "obs_tp1.npy", "obs2.npy"]
+    for name in others:
+        write_npy(f"lab/{name}", VALUES[1:])
+    np.save("lab/positions.npy", np.ones((19, 2)))
+    for name in "ep4.npz", "ep5.rm":
+        Path("lab", name).write_bytes(b"?")
+    write_d4rl("cache/Pong/1/1", VALUES)
+    write_npy("cache/mine.npy", VALUES)
+    run("lab cache")
+    assert imported("lab")["observation"] == VALUES[:-1]
+    said = "".join(capsys.readouterr())
+    for name in *others, "positions.npy", "ep4.npz", "ep5.rm", "mine.npy":
+        assert name in said
+    assert "action.gz" not in said
+
+
+def test_max_frames_hides_no_mismatch():
+    Path("lab").mkdir()
+    write_npy("lab/observations.npy", VALUES)
+    np.save("lab/actions.npy", np.ones(80))
+    with pytest.raises(SystemExit, match="has 80 values"):
+        run("lab --max-frames 12")
+
+
+def test_a_gifs_merged_frames_are_restored_and_half_a_gif_is_refused():
+    values = [50, 60, 60, 60, 70, 80, 80, 90]
+    first, *rest = map(Image.fromarray, frames(values))
+    first.save("ep.gif", save_all=True, append_images=rest, duration=[60, 70] * 4)
+    with Image.open("ep.gif") as gif:
+        assert gif.n_frames == 5
+    run("ep.gif")
+    assert imported("ep")["observation"] == values
+    Path("half.gif").write_bytes(Path("ep.gif").read_bytes()[:-100])
+    with pytest.raises(SystemExit, match="cut short"):
+        run("half.gif")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "times", "shown"),
+    [("avi", [0, 1, 2, 7, 8, 9], 6), ("mp4", range(-30, 6), 6)],
+    ids=["dropped", "hidden by an edit list"],
+)
+def test_a_sound_video_with_fewer_frames_than_it_counts(suffix, times, shown):
+    with av.open(f"clip.{suffix}", "w", options={"avoid_negative_ts": "disabled"}) as video:
+        stream = video.add_stream("mpeg4", rate=15, width=96, height=64, options={"g": "5"})
+        for time, pixels in zip(times, frames([99] * len(times), (64, 96, 3)), strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts = time
+            video.mux(stream.encode(frame))
+        video.mux(stream.encode())
+    with av.open(f"clip.{suffix}") as video:
+        assert sum(packet.size > 0 for packet in video.demux()) < video.streams.video[0].frames
+    run(f"clip.{suffix}")
+    assert len(imported("clip")["observation"]) == shown
+
+
+@pytest.mark.parametrize(
+    ("degrees", "flips", "corner"),
+    [
+        (0, {"hflip": True}, (0, 1)),
+        (0, {"vflip": True}, (1, 0)),
+        (180, {}, (1, 1)),
+        (270, {}, (0, 1)),
+    ],
+)
+def test_a_mirrored_video_is_imported_as_it_is_shown(degrees, flips, corner):
+    frame = np.zeros((64, 96, 3), np.uint8)
+    frame[:32, :48] = 200
+    with av.open("clip.mp4", "w") as video:
+        stream = video.add_stream("mpeg4", rate=15, width=96, height=64)
+        stream.set_display_rotation(degrees, **flips)
+        video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")) + stream.encode())
+    run("clip.mp4")
+    corners = unpacked("data/clip/observation_0.gz")[-1][::83, ::83]
+    assert np.argwhere(corners > 100).tolist() == [list(corner)]
+
+
+def test_drafts_that_a_kill_left_are_removed():
+    write_npy("mine.npy", VALUES)
+    Path("data/mine").mkdir(parents=True)
+    Path("data/mine/.action_0.gz.partial").touch()
+    run("mine.npy")
+    assert not list(Path("data").rglob("*.partial"))
+
+
+def test_an_array_is_mapped_once_at_a_time(monkeypatch):
+    maps = []
+    open_memmap = np.lib.format.open_memmap
+
+    def watched(*given, **options):
+        assert not any(earlier() is not None for earlier in maps)
+        maps.append(weakref.ref(array := open_memmap(*given, **options)))
+        return array
+
+    np.save("mine.npy", GREY / 255)
+    monkeypatch.setattr(np.lib.format, "open_memmap", watched)
+    run("mine.npy")
+    assert len(maps) > 3
 
 
 def minari_file(monkeypatch):
@@ -424,7 +550,7 @@ def test_a_signal_leaves_nothing_and_data_is_never_replaced(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["shard", "d4rl", "npy"])
 def test_memory_does_not_grow_with_the_source(kind, monkeypatch):
-    monkeypatch.setattr(import_recordings, "CHUNK_BYTES", 2**18)
+    monkeypatch.setattr(import_pixels, "CHUNK_BYTES", 2**18)
     peaks = []
     for size in 1, 1, 10:  # the first also imports the libraries
         folder = Path(f"source{len(peaks)}")
