@@ -33,6 +33,11 @@ PUBLISHED = json.loads((HERE / "published.json").read_text())
 TABLES = PUBLISHED["tables"]
 SETS = PUBLISHED["sets"]  # each names the table whose games it is
 SBATCH = {"time": "120", "gpus-per-node": "1", "cpus-per-task": "4", "mem": "32G"}
+RIVALS = {  # what sbatch refuses beside a default, or adds to it
+    "gpus-per-node": ["gpus", "gpus-per-task", "gpus-per-socket"],
+    "cpus-per-task": ["cpus-per-gpu"],
+    "mem": ["mem-per-cpu", "mem-per-gpu"],
+}
 
 
 @dataclass
@@ -63,6 +68,8 @@ class Job:
             except BlockingIOError:
                 self.held = True
                 return None
+            except OSError:  # a file system without locks; the script says if it needs one
+                pass
             print(shlex.join(self.command()), file=log, flush=True)
             self.process = subprocess.Popen(
                 self.command(),
@@ -275,24 +282,35 @@ def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -
         time.sleep(0.1)
 
 
+def sbatch_options(words: list[str]) -> dict[str, Any]:
+    """A bare word is a switch. An empty value, or a rival option, removes a default."""
+    given: dict[str, Any] = {}
+    for word in words:
+        key, has_value, value = word.lstrip("-").partition("=")
+        given[key.replace("_", "-")] = value if has_value else True
+    keys = {*given, *(["gpus"] if "gpu" in str(given.get("gres")) else [])}
+    defaults = {key: x for key, x in SBATCH.items() if keys.isdisjoint(RIVALS.get(key, []))}
+    return defaults | given
+
+
 def run_on_slurm(jobs: list[Job], args: argparse.Namespace, bar: tqdm, stop: list[int]) -> None:
     import submitit
 
-    options = SBATCH | {
-        k.lstrip("-"): v for k, _, v in (text.partition("=") for text in args.slurm)
-    }
-    if not shutil.which("sbatch") or not options["time"].isdigit():
+    options = {key: value for key, value in sbatch_options(args.slurm).items() if value}
+    if not shutil.which("sbatch") or not str(options.get("time")).isdigit():
         sys.exit("error: --slurm needs sbatch on the PATH, and time= in whole minutes")
     executor = submitit.SlurmExecutor(args.out.expanduser() / "slurm", max_num_timeout=100)
     executor.update_parameters(
         job_name=jobs[0].script.stem,
         time=int(options.pop("time")),
         array_parallelism=args.jobs or 256,
-        additional_parameters={key: value for key, value in options.items() if value},
     )
-    arrays = []
+    arrays: list[str] = []
     try:
         for at in range(0, len(jobs), 1000):  # Slurm's usual limit on an array
+            if arrays:  # Slurm limits each array on its own, so they take turns
+                options = options | {"dependency": f"afterany:{arrays[-1]}"}
+            executor.update_parameters(additional_parameters=options)
             arrays.append(executor.submit_array(jobs[at : at + 1000])[0].job_id.split("_")[0])
             bar.write(f"Submitted Slurm job {arrays[-1]}")
     except submitit.core.utils.FailedJobError as error:

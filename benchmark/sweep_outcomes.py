@@ -37,8 +37,9 @@ def is_held(folder: Path) -> bool:
     with suppress(FileNotFoundError), (folder / "log.txt").open() as log:
         try:
             fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        except OSError as error:  # any other error is that of a file system without locks
+            if isinstance(error, BlockingIOError):
+                return True
     return HELD in cause(folder)
 
 

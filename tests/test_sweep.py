@@ -1,5 +1,6 @@
 """benchmark/sweep.py, over a stand-in script that starts at once and over a real one."""
 
+import errno
 import json
 import os
 import shlex
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -243,6 +245,49 @@ def test_a_job_saves_before_slurm_requeues_it():
     Path("hold").unlink()
     requeued()
     assert job.finished()
+
+
+@pytest.mark.parametrize(
+    ("words", "present", "absent"),
+    [
+        ("exclusive", ["exclusive", "mem=32G", "gpus-per-node=1"], []),
+        (
+            "mem-per-cpu=8G gres=gpu:a100:1",
+            ["mem-per-cpu=8G", "gres=gpu:a100:1"],
+            ["mem=", "gpus-"],
+        ),
+        ("gres=scratch:10 cpus_per_gpu=8 mem=", ["gpus-per-node=1"], ["cpus-per-task", "mem="]),
+    ],
+)
+def test_what_sbatch_is_given(words, present, absent, monkeypatch):
+    """2,001 runs are three arrays, each of which waits for the one before."""
+    from submitit.slurm import slurm
+
+    scripts = []
+
+    def submit_array(executor, jobs):
+        scripts.append(slurm._make_sbatch_string("run", "out", **executor.parameters, map_count=9))
+        return [SimpleNamespace(job_id=f"{len(scripts)}_0")]
+
+    monkeypatch.setattr(slurm.SlurmExecutor, "submit_array", submit_array)
+    monkeypatch.setattr(sweep.shutil, "which", lambda name: name)
+    monkeypatch.setattr(sweep.subprocess, "run", lambda *_, **__: None)  # scancel
+    args = SimpleNamespace(slurm=words.split(), out=OUT, jobs=5)
+    jobs = [sweep.Job(Path("stand_in.py"), [], OUT)] * 2001
+    sweep.run_on_slurm(jobs, args, sweep.tqdm(disable=True), stop=[2])
+    assert all(f"#SBATCH --{option}\n" in scripts[0] for option in [*present, "array=0-8%5"])
+    assert not any(f"#SBATCH --{option}" in scripts[0] for option in [*absent, "dependency"])
+    assert "--dependency=afterany:1\n" in scripts[1] and "--dependency=afterany:2\n" in scripts[2]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks(number, monkeypatch):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(sweep.fcntl, "flock", flock)
+    with pytest.raises(SystemExit, match="1 of 2 runs failed"):
+        sweep.main(["stand_in.py", "--variants", "fine", "broken"])
 
 
 def test_a_real_sweep_feeds_the_report_and_names_runs_of_other_code(toy_world, capsys, monkeypatch):
