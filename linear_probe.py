@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "ale-py>=0.12.1", "filelock>=3.15", "gymnasium>=1.4", "numpy", "opencv-python-headless",
-#     "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
+#     "safetensors", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
 # ]
 # ///
 """Scores an encoder by how well a linear layer on it predicts a policy's actions.
@@ -56,6 +56,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.tensorboard import SummaryWriter
@@ -423,7 +424,7 @@ def score(agent: Agent, data: Dataset, args: Args) -> dict[str, float]:
 
 
 def main(args: Args | None = None) -> None:
-    args = args or tyro.cli(Args)
+    args = args or parse_flags()
     device = set_up(args)
     # No TF32: it rounds away much of the little by which a ViT's features differ between frames.
     torch.set_float32_matmul_precision("highest")
@@ -699,6 +700,8 @@ def read_encoder(path: Path, key: str | None = None, verbose: bool = False) -> t
         others = len(tensors) - len(weights)
         print(f"Took the {name} encoder at {places[0]!r} in {path}, and left out {others} tensors")
     method = saved.get("method", path.stem) if "script" in saved else path.stem
+    if path.name in ("model.safetensors", "pytorch_model.bin"):  # as a hub calls every file
+        method = path.absolute().parent.name
     return weights, name, patch_size, method
 
 
@@ -719,6 +722,11 @@ class PlainDict:
 
 def load_foreign(path: Path) -> dict[str, Any]:
     """Like load, for files with settings beside their weights, such as DINO's Namespace."""
+    if path.suffix == ".safetensors":
+        try:
+            return load_file(path)
+        except Exception as error:
+            sys.exit(f"error: cannot read {path} ({error})")
     stand_ins: list[Any] = [(Ignored, "argparse.Namespace")]  # torch cannot scan its old format
     with suppress(Exception):  # load says what is wrong with the file
         for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
@@ -841,6 +849,15 @@ CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pyt
 
 def as_path(value: Any) -> Any:
     return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
+
+
+def parse_flags() -> Args:
+    try:
+        return tyro.cli(Args)
+    except SystemExit as refusal:
+        if refusal.code == 2 and re.search(r"(?i)save.model|true|false|\de\d", str(sys.argv[1:])):
+            say("Here --no-cuda is --cuda False, 100000 is 1e5, and the model is always saved.\n")
+        raise
 
 
 def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
@@ -970,6 +987,17 @@ def flags_of(args: Args) -> dict[str, Any]:
     return json.loads(json.dumps(asdict(args), default=str))  # paths become text
 
 
+def as_flag(name: str, value: Any) -> list[str]:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    return [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+
+
+def command(*more: str) -> str:
+    return shlex.join([sys.executable, *sys.orig_argv[1:], *more])  # a later flag overrides
+
+
 def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
     """What an earlier start of this same run saved, if anything. Another run is refused."""
     if not path.exists() and not path.with_name("results.json").exists():
@@ -981,7 +1009,8 @@ def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
     before = flags_of(known) | saved["args"]  # a flag gained since then had its default
     changed = [x for x in before if before[x] != flags.get(x) and not re.fullmatch(FREE_FLAGS, x)]
     if were := ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed):
-        sys.exit(f"error: in {path.parent}, {were}; keep it or change --run-dir")
+        kept = command(*(word for name in changed for word in as_flag(name, before[name])))
+        sys.exit(f"error: in {path.parent}, {were}. Change --run-dir, or go on with:\n{kept}")
     if saved.setdefault("script_sha256", [None])[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
         saved["script_sha256"].append(SCRIPT_SHA256)
@@ -1152,9 +1181,8 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
             threading.excepthook = lambda _: None  # TensorBoard's thread hands its errors on too
             held.enter_context(run.open_curves())
             print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
-            place = [] if args.run_dir else ["--run-dir", str(folder)]
-            command = shlex.join([sys.executable, *sys.orig_argv[1:], *place])
-            held.callback(lambda: say(f"\nStopped. To go on:\n{command}\n") if run.signal else None)
+            again = command() if args.run_dir else command("--run-dir", str(folder))
+            held.callback(lambda: say(f"\nStopped. To go on:\n{again}\n") if run.signal else None)
             yield run
     except filelock.Timeout:
         sys.exit(f"error: another process is running in {folder}; change --run-dir")

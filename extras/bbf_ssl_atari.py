@@ -866,7 +866,7 @@ class Agent(nn.Module):
 
 
 def main(args: Args | None = None) -> None:
-    args = args or tyro.cli(Args)
+    args = args or parse_flags()
     device = set_up(args)
     warn_of_settings(args, device)
     game = Game(make_env(args.env_id, args.sticky), args.seed)
@@ -1198,6 +1198,15 @@ def as_path(value: Any) -> Any:
     return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
 
 
+def parse_flags() -> Args:
+    try:
+        return tyro.cli(Args)
+    except SystemExit as refusal:
+        if refusal.code == 2 and re.search(r"(?i)save.model|true|false|\de\d", str(sys.argv[1:])):
+            say("Here --no-cuda is --cuda False, 100000 is 1e5, and the model is always saved.\n")
+        raise
+
+
 def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
     for name in names:
         if getattr(args, name) is not None and not least <= getattr(args, name) <= most:
@@ -1325,6 +1334,17 @@ def flags_of(args: Args) -> dict[str, Any]:
     return json.loads(json.dumps(asdict(args), default=str))  # paths become text
 
 
+def as_flag(name: str, value: Any) -> list[str]:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    return [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+
+
+def command(*more: str) -> str:
+    return shlex.join([sys.executable, *sys.orig_argv[1:], *more])  # a later flag overrides
+
+
 def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
     """What an earlier start of this same run saved, if anything. Another run is refused."""
     if not path.exists() and not path.with_name("results.json").exists():
@@ -1336,7 +1356,8 @@ def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
     before = flags_of(known) | saved["args"]  # a flag gained since then had its default
     changed = [x for x in before if before[x] != flags.get(x) and not re.fullmatch(FREE_FLAGS, x)]
     if were := ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed):
-        sys.exit(f"error: in {path.parent}, {were}; keep it or change --run-dir")
+        kept = command(*(word for name in changed for word in as_flag(name, before[name])))
+        sys.exit(f"error: in {path.parent}, {were}. Change --run-dir, or go on with:\n{kept}")
     if saved.setdefault("script_sha256", [None])[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
         saved["script_sha256"].append(SCRIPT_SHA256)
@@ -1507,9 +1528,8 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
             threading.excepthook = lambda _: None  # TensorBoard's thread hands its errors on too
             held.enter_context(run.open_curves())
             print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
-            place = [] if args.run_dir else ["--run-dir", str(folder)]
-            command = shlex.join([sys.executable, *sys.orig_argv[1:], *place])
-            held.callback(lambda: say(f"\nStopped. To go on:\n{command}\n") if run.signal else None)
+            again = command() if args.run_dir else command("--run-dir", str(folder))
+            held.callback(lambda: say(f"\nStopped. To go on:\n{again}\n") if run.signal else None)
             yield run
     except filelock.Timeout:
         sys.exit(f"error: another process is running in {folder}; change --run-dir")

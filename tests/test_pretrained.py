@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from short_runs import flatten, parse, probe, rainbow, results, signal_at, train
 from toys import moving_block, write_data
 
@@ -126,6 +127,19 @@ def test_another_dqn_is_held_against_the_encoder_that_begins_like_it():
     torch.save({f"conv.{key}": torch.ones(shape) for key, shape in dqn.items()}, "dqn.pth")
     with pytest.raises(ValueError, match=r"for nature, conv\.0\.weight is \(16, 4, 8, 8\)"):
         probe.read_encoder(Path("dqn.pth"))
+
+
+def test_a_hubs_files_load_and_are_named_after_their_folders():
+    weights = {name: encoder("vit") for name in ("first", "second")}
+    for name, each in weights.items():
+        Path(name).mkdir()
+        save_file(each | {"head.weight": torch.ones(10, 192)}, f"{name}/model.safetensors")
+        args = probe.Args(pretrained=Path(name, "model.safetensors"))
+        assert args.exp_name == f"probe-vit28-{name}"
+        torch.testing.assert_close(probe.Agent(args, 4, CPU).encoder.state_dict(), each)
+    Path("first/model.safetensors").write_text("version 1: a pointer, and not the file")
+    with pytest.raises(SystemExit, match=r"cannot read first/model\.safetensors"):
+        probe.read_encoder(Path("first/model.safetensors"))
 
 
 def test_torchs_old_format():

@@ -14,6 +14,14 @@ from short_runs import ROOT, parse, results, spr, train
 PAGE = (ROOT / "docs/recipes.md").read_text()
 
 
+@pytest.mark.parametrize("flags", ["--save-model", "--cuda False", "--total-timesteps 1e5", "--x"])
+def test_cleanrls_ways_are_answered_with_ours(flags, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["script.py", *flags.split()])
+    with pytest.raises(SystemExit, match="2"):
+        spr.main()
+    assert ("the model is always saved" in capsys.readouterr().err) == (flags != "--x")
+
+
 def test_coming_from_cleanrl():
     rows = re.findall(r"(?m)^\| `(.*?)` \| (?:`(.*?)` )?\|", PAGE)
     assert len(rows) == 5

@@ -1,7 +1,9 @@
 """The run folder: what it holds, resuming, and what is refused."""
 
 import re
+import shlex
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -110,6 +112,22 @@ def test_other_settings_are_refused_by_name(name):
     with pytest.raises(SystemExit, match=r"--seed was 1, --learning-rate was"):
         train(name, "--seed 2 --learning-rate 0.123")
     assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("spr", "--ssl barlow --no-stop-gradient --exp-name='-a b' --gamma 0.5"),
+        ("pretrain", "--games Pong --checkpoints 1 --ssl vicreg"),
+    ],
+)
+def test_a_refusal_prints_the_command_that_works(name, flags, monkeypatch):
+    train(name, flags)
+    monkeypatch.setattr(sys, "orig_argv", ["python", "script.py", "--seed", "5"])
+    with pytest.raises(SystemExit, match="--seed was 1") as refused:
+        train(name, "--seed 5")
+    _, _, *words = shlex.split(refused.value.code.splitlines()[-1])
+    assert train(name, shlex.join(words)).steps == 0
 
 
 @pytest.mark.parametrize(

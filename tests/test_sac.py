@@ -137,9 +137,10 @@ def test_task_names():
 
 
 @pytest.mark.gl
-def test_a_users_backend_is_respected_and_its_failure_explained():
+@pytest.mark.parametrize("backend", ["off", "glfw"])  # glfw, with no screen, fails at exit too
+def test_a_users_backend_is_respected_and_its_failure_explained(backend):
     command = [sys.executable, ROOT / "sac_spr_dmc.py"]
-    env = os.environ | {"MUJOCO_GL": "off"}
+    env = os.environ | {"MUJOCO_GL": backend, "DISPLAY": "", "WAYLAND_DISPLAY": "none"}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert "MUJOCO_GL=off" in result.stderr and "libegl1" in result.stderr
+    assert f"MUJOCO_GL={backend}" in result.stderr and "libegl1" in result.stderr

@@ -2,7 +2,9 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -124,6 +126,18 @@ def test_track_mirrors_tensorboard_and_a_resumed_run_stays_one(toy_world, monkey
     name = "PongNoFrameskip-v4__probe-der__1"
     for text in "a-project", "a-team", "losses/cross_entropy", "eval/f1", "train_size", name:
         assert text.encode() in record.read_bytes()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_track_groups_runs_plots_by_our_step_and_reports_a_failure(fails, toy_world, monkeypatch):
+    wandb = mock.Mock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    with suppress(ZeroDivisionError):
+        train("probe", "--track", each_step=lambda *_: 1 / (not fails))
+    assert wandb.init.call_args.kwargs["group"] == "probe-der"
+    tracker = wandb.init.return_value
+    tracker.define_metric.assert_called_once_with("*", step_metric="global_step")
+    tracker.finish.assert_called_once_with(exit_code=int(fails))
 
 
 def test_track_without_wandb_says_what_to_install(toy_world, monkeypatch):
