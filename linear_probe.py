@@ -856,7 +856,7 @@ def parse_flags() -> Args:
         return tyro.cli(Args)
     except SystemExit as refusal:
         if refusal.code == 2 and re.search(r"(?i)save.model|true|false|\de\d", str(sys.argv[1:])):
-            say("Here --no-cuda is --cuda False, 100000 is 1e5, and the model is always saved.\n")
+            say("Write --no-cuda for --cuda False and 100000 for 1e5; the model is always saved.\n")
         raise
 
 
@@ -977,7 +977,7 @@ def load(path: Path) -> dict[str, Any]:
         return dict(torch.load(path, "cpu", weights_only=True))
     except zipfile.BadZipFile:
         sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
-    except (OSError, ImportError) as error:
+    except OSError as error:
         sys.exit(f"error: cannot read {path} ({error})")
     except Exception:  # torch.load has no error type of its own
         sys.exit(f"error: {path} is not a dictionary of tensors that loads safely")
@@ -1066,7 +1066,7 @@ class Run:
     def save(self, path: Path, **parts: Any) -> None:
         """Saves each part, or its state_dict, on the CPU: the file then opens anywhere."""
         parts = tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, parts)
-        parts = tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, parts)
+        parts = tree_map(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, parts)
         floats = [x for x in tree_leaves(parts) if torch.is_tensor(x) and x.is_floating_point()]
         self.check("a saved value", sum(float(x.sum()) for x in floats))
         parts |= {"step": self.step, "seconds": time.time() - self.began}
