@@ -2,7 +2,7 @@
 # requires-python = ">=3.11,<3.13"
 # dependencies = [
 #     "dm_control>=1.0.54", "filelock>=3.15", "numpy", "pillow", "tensorboard", "torch>=2.11",
-#     "tqdm", "tyro>=1.0",
+#     "tqdm", "tyro>=1.0.16",
 # ]
 # ///
 """SAC from pixels on DMControl 100k, with SPR, PlayVirtual, Barlow Twins or VICReg.

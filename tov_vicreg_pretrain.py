@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "ale-py>=0.12.1", "filelock>=3.15", "gymnasium>=1.4", "numpy", "opencv-python-headless",
-#     "pillow", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0",
+#     "pillow", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
 # ]
 # ///
 """Pretrains an encoder on Atari frames with TOV-VICReg, or with VICReg, DINO or MoCo v3.
