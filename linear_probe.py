@@ -304,6 +304,7 @@ class Dataset:
     """The training observations, then the test ones, from the game's last checkpoint."""
 
     def __init__(self, args: Args, device: torch.device, corrected: bool = True) -> None:
+        """`corrected` is False only to resume the oldest runs: see load_data."""
         gap = max(args.train_size // 10, STACK)  # ours; it keeps the two sets from overlapping
         needed = args.train_size + gap + args.test_size
         self.path = find_file(args, needed, corrected)
@@ -475,7 +476,7 @@ def main(args: Args | None = None) -> None:
 
 
 def load_data(run: "Run", device: torch.device) -> Dataset:
-    """The oldest runs' was not `corrected` for SGI's numbers, or for a ring's write position."""
+    """A resumed run keeps its data. The oldest misread SGI's numbers and a ring's newest row."""
     for corrected in True, False:
         data = Dataset(run.args, device, corrected)
         if run.saved.get("data", data.checksum) == data.checksum:

@@ -71,16 +71,16 @@ class Variant(NamedTuple):
 
 # fmt: off
 VARIANTS = {
-    #                      objective predictor cycles      Table 4's column
-    "byol":        Variant("byol",   True,     False),   # SPR
-    "playvirtual": Variant("byol",   True,     True),    # Virtual
-    "barlow":      Variant("barlow", False,    False),   # Barlow
-    "barlow-pred": Variant("barlow", True,     False),   # Barlow+Pred
-    "vicreg":      Variant("vicreg", False,    False),   # VICReg
-    "vicreg-pred": Variant("vicreg", True,     False),   # VICReg+Pred
-    "infonce":     Variant("infonce", True,    False),   # ours
-    "sigreg":      Variant("sigreg", False,    False),   # ours
-    "none":        Variant("none",   False,    False),   # SAC on random crops
+    #                      objective  predictor cycles      Table 4's column
+    "byol":        Variant("byol",    True,     False),   # SPR
+    "playvirtual": Variant("byol",    True,     True),    # Virtual
+    "barlow":      Variant("barlow",  False,    False),   # Barlow
+    "barlow-pred": Variant("barlow",  True,     False),   # Barlow+Pred
+    "vicreg":      Variant("vicreg",  False,    False),   # VICReg
+    "vicreg-pred": Variant("vicreg",  True,     False),   # VICReg+Pred
+    "infonce":     Variant("infonce", True,     False),   # ours
+    "sigreg":      Variant("sigreg",  False,    False),   # ours
+    "none":        Variant("none",    False,    False),   # SAC on random crops
 }
 TASKS = {
     #                   action repeat, learning rate

@@ -78,19 +78,19 @@ class Variant(NamedTuple):
 # High's covariance and the weights other than BYOL's are ours: they match its first gradient.
 # fmt: off
 VARIANTS = {
-    #                     objective masked weighted batch updates weight covariance
-    "byol":       Variant("byol",   True,  True,    32,   2,      5.0),         # SPR
-    "naked":      Variant("byol",   False, False,   32,   2,      5.0),         # SPR-Naked
-    "naked-non":  Variant("byol",   True,  False,   32,   2,      5.0),         # SPR-Naked+Non
-    "naked-prio": Variant("byol",   False, True,    32,   2,      5.0),         # SPR-Naked+Prio
-    "barlow":     Variant("barlow", False, False,   64,   1,      1e-3),        # SPR-Barlow
-    "vicreg":     Variant("vicreg", False, False,   64,   1,      1.0,   10.0), # SPR-VICReg-High
-    "vicreg-low": Variant("vicreg", False, False,   64,   1,      1.0,   1.0),  # SPR-VICReg-Low
-    "barlow-non": Variant("barlow", True,  False,   64,   1,      1e-3),        # Table 2
-    "vicreg-non": Variant("vicreg", True,  False,   64,   1,      1.0,   10.0), # Table 2
-    "infonce":    Variant("infonce", False, False,  64,   1,      9.0),         # ours
-    "sigreg":     Variant("sigreg", False, False,   64,   1,      14.0),        # ours
-    "none":       Variant("none",   False, False,   32,   2,      0.0),         # Rainbow alone
+    #                     objective  masked weighted batch updates weight covariance
+    "byol":       Variant("byol",    True,  True,    32,   2,      5.0),         # SPR
+    "naked":      Variant("byol",    False, False,   32,   2,      5.0),         # SPR-Naked
+    "naked-non":  Variant("byol",    True,  False,   32,   2,      5.0),         # SPR-Naked+Non
+    "naked-prio": Variant("byol",    False, True,    32,   2,      5.0),         # SPR-Naked+Prio
+    "barlow":     Variant("barlow",  False, False,   64,   1,      1e-3),        # SPR-Barlow
+    "vicreg":     Variant("vicreg",  False, False,   64,   1,      1.0,   10.0), # SPR-VICReg-High
+    "vicreg-low": Variant("vicreg",  False, False,   64,   1,      1.0,   1.0),  # SPR-VICReg-Low
+    "barlow-non": Variant("barlow",  True,  False,   64,   1,      1e-3),        # Table 2
+    "vicreg-non": Variant("vicreg",  True,  False,   64,   1,      1.0,   10.0), # Table 2
+    "infonce":    Variant("infonce", False, False,   64,   1,      9.0),         # ours
+    "sigreg":     Variant("sigreg",  False, False,   64,   1,      14.0),        # ours
+    "none":       Variant("none",    False, False,   32,   2,      0.0),         # Rainbow alone
 }
 # fmt: on
 

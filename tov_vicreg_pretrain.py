@@ -499,6 +499,7 @@ class Dataset:
     """Every frame once, as uint8: on the GPU if they fit beside the work, or else on the host."""
 
     def __init__(self, args: Args, device: torch.device, corrected: bool = True) -> None:
+        """`corrected` is False only to resume the oldest runs: see load_data."""
         self.args = args
         sources = find_sources(args, corrected)
         self.files = [str(source) for source in sources if args.data]
@@ -972,7 +973,7 @@ def find_sources(args: Any, corrected: bool) -> dict[Any, int]:
 
 
 def load_data(run: "Run", device: torch.device) -> Dataset:
-    """The oldest runs' was not `corrected` for SGI's numbers, or for a ring's write position."""
+    """A resumed run keeps its data. The oldest misread SGI's numbers and a ring's newest row."""
     for corrected in True, False:
         data = Dataset(run.args, device, corrected)
         if run.saved.get("data", data.checksum) == data.checksum:

@@ -94,16 +94,16 @@ AGENTS = {
 }
 # The weights other than BYOL's are ours: they give the encoder BYOL's first gradient on Pong.
 VARIANTS = {
-    #                     objective masked weighted batches SSL weight in BBF, SR-SPR
-    "byol":       Variant("byol",   True,  True,    1,      5.0,  5.0),  # the official agents
-    "naked":      Variant("byol",   False, False,   1,      5.0,  5.0),
-    "naked-non":  Variant("byol",   True,  False,   1,      5.0,  5.0),
-    "naked-prio": Variant("byol",   False, True,    1,      5.0,  5.0),
-    "barlow":     Variant("barlow", False, False,   2,      1e-4, 1.5e-3),
-    "vicreg":     Variant("vicreg", False, False,   2,      0.4,  0.2),  # VICReg-High
-    "infonce":    Variant("infonce", False, False,  2,      14.0, 7.0),
-    "sigreg":     Variant("sigreg", False, False,   2,      4.0,  5.0),
-    "none":       Variant("none",   False, False,   1,      0.0,  0.0),
+    #                     objective  masked weighted batches SSL weight in BBF, SR-SPR
+    "byol":       Variant("byol",    True,  True,    1,      5.0,  5.0),  # the official agents
+    "naked":      Variant("byol",    False, False,   1,      5.0,  5.0),
+    "naked-non":  Variant("byol",    True,  False,   1,      5.0,  5.0),
+    "naked-prio": Variant("byol",    False, True,    1,      5.0,  5.0),
+    "barlow":     Variant("barlow",  False, False,   2,      1e-4, 1.5e-3),
+    "vicreg":     Variant("vicreg",  False, False,   2,      0.4,  0.2),  # VICReg-High
+    "infonce":    Variant("infonce", False, False,   2,      14.0, 7.0),
+    "sigreg":     Variant("sigreg",  False, False,   2,      4.0,  5.0),
+    "none":       Variant("none",    False, False,   1,      0.0,  0.0),
 }
 # fmt: on
 
