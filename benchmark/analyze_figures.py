@@ -2,28 +2,17 @@
 
 import textwrap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from analyze_measures import Analysis
 from matplotlib import colormaps, ticker
 from matplotlib.figure import Figure
-from report_canvas import colour, panels
+from report_canvas import colour, panels, plain
 
 
-class Analysis(NamedTuple):
-    name: str
-    spectrum: np.ndarray  # the covariance's eigenvalues
-    rank: float
-    stds: np.ndarray  # of each feature
-    similarity: np.ndarray  # [steps, steps]
-    centred_similarity: np.ndarray  # the same, after taking away the stretch's mean
-    sparsity: list[float]  # of each nonlinearity, in order
-    attention: np.ndarray | None  # a ViT's: [frames, heads, 84, 84], from 0 to 1
-    attention_spread: float | None
-    f1: float | None  # of a linear read-out of the actions
-
-    def label(self, width: int = 60) -> str:
-        return textwrap.fill(self.name, width).replace("$", r"\$")  # not mathematics
+def label(analysis: Analysis, width: int = 60) -> str:
+    return plain(textwrap.fill(analysis.name, width))
 
 
 def draw_lines(lines: list[tuple[str, np.ndarray]], path: Path, **axes: Any) -> None:
@@ -48,11 +37,11 @@ def draw_similarities(analyses: list[Analysis], path: Path) -> None:
     figure = Figure((3.4 * len(analyses), 5.6), dpi=110, layout="constrained")
     axes = figure.subplots(2, len(analyses), squeeze=False, sharex=True, sharey=True)
     for (top, bottom), each in zip(axes.T, analyses, strict=True):
-        plain = ticker.ScalarFormatter(useOffset=False)
-        figure.colorbar(top.imshow(each.similarity), format=plain, shrink=0.8)
+        in_full = ticker.ScalarFormatter(useOffset=False)
+        figure.colorbar(top.imshow(each.similarity), format=in_full, shrink=0.8)
         centred = bottom.imshow(each.centred_similarity, "RdBu_r", vmin=-1, vmax=1)
         figure.colorbar(centred, shrink=0.8)
-        top.set_title(each.label(30), fontsize="medium")
+        top.set_title(label(each, 30), fontsize="medium")
         bottom.set_xlabel("Step")
     axes[0, 0].set_ylabel("Cosine similarity")
     axes[1, 0].set_ylabel("The same, centred")
@@ -71,9 +60,8 @@ def draw_attention(analyses: list[Analysis], frames: np.ndarray, path: Path) -> 
     """A row for each frame, and a column for each head of each ViT."""
     heads = [0 if each.attention is None else each.attention.shape[1] for each in analyses]
     figure = Figure((1.5 * (1 + sum(heads)), 1.5 * len(frames) + 0.9), 110, layout="constrained")
-    first, *groups = figure.subfigures(1, 1 + len(heads), squeeze=False, width_ratios=[1, *heads])[
-        0
-    ]
+    parts = figure.subfigures(1, 1 + len(heads), squeeze=False, width_ratios=[1, *heads])
+    first, *groups = parts[0]
     first.suptitle("Newest\nframe", fontsize="medium")
     for ax, frame in zip(first.subplots(len(frames)), frames, strict=True):
         ax.imshow(frame, "gray", vmin=0)
@@ -81,7 +69,7 @@ def draw_attention(analyses: list[Analysis], frames: np.ndarray, path: Path) -> 
     for group, each in zip(groups, analyses, strict=True):
         assert each.attention is not None
         spread = f"spread over {each.attention_spread:.1%} of the patches"
-        group.suptitle(f"{each.label(45)}\n{spread}", fontsize="medium")
+        group.suptitle(f"{label(each, 45)}\n{spread}", fontsize="medium")
         axes = group.subplots(*each.attention.shape[:2])
         for (row, head), ax in np.ndenumerate(axes):
             ax.imshow(overlay(frames[row], each.attention[row, head]))
@@ -94,7 +82,7 @@ def draw_attention(analyses: list[Analysis], frames: np.ndarray, path: Path) -> 
 
 def draw_all(analyses: list[Analysis], frames: np.ndarray, to: Path) -> None:
     draw_lines(
-        [(f"{each.label()}: effective rank {each.rank:.1f}", each.spectrum) for each in analyses],
+        [(f"{label(each)}: effective rank {each.rank:.1f}", each.spectrum) for each in analyses],
         to / "spectrum.png",
         xlabel="Direction, from the largest",
         ylabel="Eigenvalue of the covariance",
@@ -102,7 +90,7 @@ def draw_all(analyses: list[Analysis], frames: np.ndarray, to: Path) -> None:
         yscale="log",
     )
     draw_lines(
-        [(each.label(), np.sort(each.stds)[::-1]) for each in analyses],
+        [(label(each), np.sort(each.stds)[::-1]) for each in analyses],
         to / "spread.png",
         xlabel="Feature, from the most variable",
         ylabel="Standard deviation",
@@ -110,7 +98,7 @@ def draw_all(analyses: list[Analysis], frames: np.ndarray, to: Path) -> None:
         yscale="log",
     )
     draw_lines(
-        [(each.label(), np.array(each.sparsity)) for each in analyses],
+        [(label(each), np.array(each.sparsity)) for each in analyses],
         to / "sparsity.png",
         xlabel="Nonlinearity, from the input",
         ylabel="Share of outputs at or below zero",

@@ -23,8 +23,8 @@ from typing import Any
 import speed
 import torch
 import tyro
+from speed_measure import ROOT, measure_apart
 
-sys.path.insert(0, str(speed.ROOT))
 import spr_ssl_atari as spr
 
 TIMED = {  # each script's case in speed.py, and the flags that make it tiny for a rehearsal
@@ -60,7 +60,7 @@ class Failed(Exception):
 def python(*arguments: Any) -> str:
     """Each part has a process of its own, since a CUDA error spoils the rest of its process."""
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=speed.ROOT, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         output = f"{done.stdout}\n{done.stderr}".strip()
         errors = re.findall(r"(?m)^(?:E +)?((?:error|[\w.]*Error): .*|assert .*)", output)
@@ -90,7 +90,7 @@ def timing(script: str, cuda: bool) -> tuple[str, dict[str, Any]]:
     case = speed.CASES[name]._replace(cpu_flags=tiny)
     figures: dict[str, Any] = {"case": name}
     for mode in ("eager", "graphed") if cuda else ("graphed",):  # a CPU runs both eagerly
-        found = speed.measure_apart(case, mode, seconds=2 if cuda else 0, floor=False)
+        found = measure_apart(case, mode, seconds=2 if cuda else 0, floor=False)
         figures |= {f"{mode}_ms": 1000 * found["seconds"], f"{mode}_gb": found["memory"] / 1e9}
     eager = f", against {figures['eager_ms']:.1f} eagerly" if cuda else ""
     return f"{figures['graphed_ms']:.1f} ms a step{eager}", figures

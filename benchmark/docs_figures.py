@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageSequence
 from report_band import draw_band
 from report_curves import read_events, smoothed
-from report_inputs import RANDOM_AND_HUMAN, WHOLE_RUN
+from report_games import RANDOM_AND_HUMAN, WHOLE_RUN
 
 DOCS = Path(__file__).parents[1] / "docs"
 SCORES = "charts/episodic_return"

@@ -4,13 +4,14 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from import_pixels import as_frames, axes_of
+from import_rows import Row, Source, reading
 from PIL import Image
 
 from linear_probe import (
@@ -23,49 +24,6 @@ from linear_probe import (
     valid_rows,
 )
 from rainbow_vit_atari import make_env
-
-
-class Row(NamedTuple):
-    frame: np.ndarray  # uint8, [H, W] or RGB [H, W, 3]
-    action: int = NO_ACTION  # chosen on seeing the frame
-    reward: float = 0.0  # for that action
-    last: bool = False  # of its episode
-
-
-class Source(NamedTuple):
-    """What becomes one checkpoint."""
-
-    path: Path
-    name: str
-    read: Callable[[], Iterator[Row]]
-    fields: list[str]  # which of action and reward it has
-    length: int | None = None  # in frames, where that is known beforehand
-    checkpoint: int | None = None  # DQN Replay's number for it
-    run: int | None = None  # and which of its five runs
-
-
-@contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        sys.exit(f'error: reading {kind} needs a library ({error}); pip install -e ".[import]"')
-    except Exception as error:  # each library has errors of its own
-        sys.exit(f"error: cannot read {path} as {kind}: {str(error) or type(error).__name__}")
-
-
-def walk(path: Path) -> Iterator[Path]:
-    """The files at or under a path, through links, but for the hidden ones that systems add."""
-    if not path.is_dir():
-        yield path
-    seen = set()
-    for folder, folders, files in os.walk(path, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
 
 
 def find_datasets(files: list[Path]) -> list[Source]:
@@ -195,39 +153,3 @@ def read_minari(folder: Path, dataset: Any, labels: list[int] | None) -> Iterato
             for frame, action, reward in zip(frames[:-1], actions, episode.rewards, strict=True):
                 yield Row(frame, action, reward)
             yield Row(frames[-1], last=True)
-
-
-# --- Arrays of observations, which may be in colour, or stacks of frames ---
-
-
-class Axes(NamedTuple):
-    channel_axis: int | None  # None for plain grey frames
-    is_stack: bool = False  # the channels are successive frames, the newest last
-
-
-def axes_of(observations: np.ndarray) -> Axes:
-    """How to read [T, ...]. Three channels might be colours or a stack: in a stack they slide."""
-    shape = observations.shape
-    if len(shape) == 3 and min(shape[1:]) > 4:
-        return Axes(None)
-    if len(shape) != 4 or (shape[1] <= 4) == (shape[3] <= 4):
-        raise ValueError(f"its shape is {shape}, not [T, H, W], [T, H, W, C] or [T, C, H, W]")
-    axis = 1 if shape[1] <= 4 else 3
-    x = np.moveaxis(observations, axis, 3)
-    times = np.unique(np.linspace(0, len(x) - 1, 33, dtype=int))[1:]
-    telling = [t for t in times if (x[t] != x[t, ..., :1]).any()]  # a still or grey one is either
-    slides = sum(np.array_equal(x[t, ..., :-1], x[t - 1, ..., 1:]) for t in telling)
-    if slides > len(telling) / 2 or (not telling and shape[axis] != 3):
-        return Axes(axis, is_stack=True)
-    is_opaque = shape[axis] == 4 and all((x[t, ..., 3] == x[t].max()).all() for t in telling)
-    if shape[axis] == 3 or is_opaque:
-        return Axes(axis)
-    raise ValueError(f"its {shape[axis]} channels are neither colours nor frames in order of time")
-
-
-def as_frames(observations: np.ndarray, axes: Axes) -> np.ndarray:
-    """[T, H, W] or RGB [T, H, W, 3]."""
-    if axes.channel_axis is None:
-        return observations
-    x = np.moveaxis(observations, axes.channel_axis, 3)
-    return x[..., -1] if axes.is_stack else x[..., :3]

@@ -1,145 +1,58 @@
 """Converts frames into the DQN Replay layout that pretraining and the probe read.
 
-    python benchmark/import_frames.py atari_episodes_ordered/Pong --out data
-    python benchmark/import_frames.py recordings --name MyRobot --every 4
+python benchmark/import_frames.py atari_episodes_ordered/Pong --out data
+python benchmark/import_frames.py recordings --name MyRobot --every 4
 
 A source is a file, or a folder that is searched: RL Unplugged's shards, a Minari dataset,
 d4rl-atari's cache, .npy arrays, videos or images. Existing data is never replaced.
 """
 
-import argparse
-import gzip
-import io
-import itertools
 import shlex
 import signal
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
 
-import cv2
 import filelock
-import numpy as np
-from tqdm import tqdm
+import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from import_datasets import Row, Source, find_datasets, walk
+from import_datasets import find_datasets
 from import_recordings import IMAGES, find_recordings
+from import_rows import Source, walk
+from import_writer import convert
 
-from linear_probe import NO_ACTION, as_game, atomic
+from linear_probe import as_game
 from rainbow_vit_atari import FIELDS
 
-PADDING = 3  # rows of zeros before each episode
-COMPRESSION = 4  # of gzip; as in rainbow_vit_atari.py
 
+@dataclass
+class Args:
+    sources: tyro.conf.Positional[list[Path]]
+    """files or folders"""
+    out: Path = Path("data")
+    """the folder for --data"""
+    name: str | None = None
+    """the folder to make in it; by default the game, or the source's name"""
+    checkpoint: int = 0
+    """the number for a source that has none"""
+    run: int | None = None
+    """which of DQN Replay's five runs; by default the first there is"""
+    max_frames: int | None = None
+    """the most to write to each file; by default all"""
+    every: int = 1
+    """keep one frame in so many; the agents see one in 4"""
 
-def grey_84(frame: np.ndarray) -> np.ndarray:
-    """uint8 [H, W] or RGB [H, W, 3] -> [84, 84], as the Atari wrapper makes its frames."""
-    if frame.ndim == 3:
-        frame = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
-    return cv2.resize(frame, (84, 84), interpolation=cv2.INTER_AREA)
-
-
-def thinned(rows: Iterable[Row], every: int) -> Iterator[Row]:
-    """One row in `every` of each episode, with the rewards and the end of those that it skips."""
-    group: list[Row] = []
-    for row in rows:
-        group.append(row)
-        if row.last or len(group) == every:
-            yield group[0]._replace(reward=sum(each.reward for each in group), last=row.last)
-            group = []
-    if group:
-        yield group[0]._replace(reward=sum(each.reward for each in group))
-
-
-class Column:
-    """A gzipped .npy that grows by rows. Its header, which holds their number, is written last.
-
-    Gzip files may be joined end to end. The header is one of its own, uncompressed, and numpy pads
-    it to one length whatever the number of rows.
-    """
-
-    def __init__(self, file: BinaryIO, field: str) -> None:
-        self.file = file
-        self.dtype = np.dtype(FIELDS[field])
-        self.row_shape = (84, 84) if field == "observation" else ()
-        self.rows = 0
-        self.write_header()
-        self.body = gzip.GzipFile("", "wb", COMPRESSION, file, mtime=0)
-
-    def write_header(self) -> None:
-        shape = (self.rows, *self.row_shape)
-        header = io.BytesIO()
-        description = {"descr": self.dtype.str, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(header, description)
-        self.file.seek(0)
-        self.file.write(gzip.compress(header.getvalue(), compresslevel=0, mtime=0))
-
-    def add(self, value: Any) -> None:
-        self.body.write(np.full(self.row_shape, value, self.dtype).tobytes())
-        self.rows += 1
-
-    def close(self) -> None:
-        self.body.close()
-        self.write_header()
-
-
-def write(rows: Iterable[Row], fields: list[str], paths: dict[str, Path]) -> Counter:
-    """Streams the rows into their files, which appear only once all are whole."""
-    counts: Counter = Counter()
-    with ExitStack() as drafts, ExitStack() as endings:
-        columns = {}
-        for field in fields:  # the observations come first, and so appear last
-            columns[field] = Column(drafts.enter_context(atomic(paths[field])), field)
-            endings.callback(columns[field].close)
-
-        starts_episode = True
-        for row in rows:
-            if starts_episode:
-                counts["episodes"] += 1
-                for column, _ in itertools.product(columns.values(), range(PADDING)):
-                    column.add(0)
-            frame = grey_84(row.frame)
-            values = {
-                "observation": frame,
-                "action": row.action,
-                "reward": np.clip(row.reward, -1, 1),
-                "terminal": row.last,
-            }
-            for field, column in columns.items():
-                column.add(values[field])
-            starts_episode = row.last
-            counts["frames"] += 1
-            counts["brightest"] = max(counts["brightest"], int(frame.max()))
-            counts["black"] += not frame.any()
-            counts["actions"] += row.action != NO_ACTION
-        if not counts["frames"]:
-            sys.exit(f"error: there is no frame for {paths['observation']}")
-    return counts
-
-
-def convert(source: Source, paths: dict[str, Path], every: int, max_frames: int | None) -> None:
-    rows = itertools.islice(thinned(source.read(), every), max_frames)
-    total = None if source.length is None else -(-source.length // every)
-    if total and max_frames:
-        total = min(total, max_frames)
-    fields = ["observation", "terminal", *source.fields]
-    with tqdm(rows, str(source.path), total, leave=False, unit=" frames", mininterval=1) as bar:
-        counts = write(bar, fields, paths)
-
-    print(
-        f"{paths['observation']}: {counts['frames']:,} frames, {counts['episodes']:,} episodes and"
-        f" {counts['actions']:,} actions, from {source.path}"
-    )
-    if counts["brightest"] < 32:
-        print(f"warning: the brightest pixel is {counts['brightest']} of 255", file=sys.stderr)
-    if counts["black"]:
-        print(f"  {counts['black']:,} frames are all black; the scripts take those for padding")
-    if counts["frames"] > 100_000 and source.checkpoint is None:
-        print("  Pretraining reads the first 100,000 rows of a file, unless given --max-frames")
+    def __post_init__(self) -> None:
+        if not self.sources:
+            sys.exit("error: name a file or folder to import")
+        if self.every < 1 or (self.max_frames is not None and self.max_frames < 1):
+            sys.exit("error: --every and --max-frames must be positive")
+        if self.checkpoint < 0:
+            sys.exit("error: --checkpoint must be at least 0")
+        if self.name is not None and (self.name in ("", "..") or Path(self.name).name != self.name):
+            sys.exit("error: --name is one folder's name, not a path; --out says where it goes")
 
 
 def left_out(path: Path, datasets: list[Source]) -> list[Path]:
@@ -216,32 +129,8 @@ def is_wanted(source: Source, paths: dict[str, Path]) -> bool:
     return not existing
 
 
-def parse_flags(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    add = parser.add_argument
-    add("sources", nargs="+", type=Path, metavar="SOURCE", help="files or folders")
-    add("--out", type=Path, default=Path("data"), help="the folder for --data (default: data)")
-    add("--name", help="the folder to make in it (default: the game, or the source's name)")
-    add("--checkpoint", type=int, default=0, help="the number for a source that has none")
-    add("--run", type=int, help="which of DQN Replay's five runs (default: the first there is)")
-    add("--max-frames", type=int, help="the most to write to each file (default: all)")
-    add("--every", type=int, default=1, help="keep one frame in so many; the agents see one in 4")
-    args = parser.parse_args(argv)
-    if (
-        args.checkpoint < 0
-        or args.every < 1
-        or (args.max_frames is not None and args.max_frames < 1)
-    ):
-        parser.error("--every and --max-frames must be positive, and --checkpoint at least 0")
-    if args.name is not None and (args.name in ("", "..") or Path(args.name).name != args.name):
-        parser.error("--name is one folder's name, not a path; --out says where it goes")
-    return args
-
-
 def main(argv: list[str] | None = None) -> None:
-    args = parse_flags(argv)
+    args = tyro.cli(Args, args=argv, description=__doc__)
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # an exit removes the drafts
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))

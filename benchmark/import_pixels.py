@@ -1,15 +1,48 @@
-"""Decodes an array, a video or some images frame by frame, for import_recordings.py."""
+"""Decodes an array, a video or some images frame by frame."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from import_datasets import as_frames, axes_of, reading
+from import_rows import reading
 from PIL import Image, ImageOps, ImageSequence
 
 CHUNK_BYTES = 2**24  # of an array, read at once
 SLACK = 0.05  # of the range, by which resizing or noise may take a pixel beyond it
+
+
+class Axes(NamedTuple):
+    channel_axis: int | None  # None for plain grey frames
+    is_stack: bool = False  # the channels are successive frames, the newest last
+
+
+def axes_of(observations: np.ndarray) -> Axes:
+    """How to read [T, ...]. Three channels might be colours or a stack: in a stack they slide."""
+    shape = observations.shape
+    if len(shape) == 3 and min(shape[1:]) > 4:
+        return Axes(None)
+    if len(shape) != 4 or (shape[1] <= 4) == (shape[3] <= 4):
+        raise ValueError(f"its shape is {shape}, not [T, H, W], [T, H, W, C] or [T, C, H, W]")
+    axis = 1 if shape[1] <= 4 else 3
+    x = np.moveaxis(observations, axis, 3)
+    times = np.unique(np.linspace(0, len(x) - 1, 33, dtype=int))[1:]
+    telling = [t for t in times if (x[t] != x[t, ..., :1]).any()]  # a still or grey one is either
+    slides = sum(np.array_equal(x[t, ..., :-1], x[t - 1, ..., 1:]) for t in telling)
+    if slides > len(telling) / 2 or (not telling and shape[axis] != 3):
+        return Axes(axis, is_stack=True)
+    is_opaque = shape[axis] == 4 and all((x[t, ..., 3] == x[t].max()).all() for t in telling)
+    if shape[axis] == 3 or is_opaque:
+        return Axes(axis)
+    raise ValueError(f"its {shape[axis]} channels are neither colours nor frames in order of time")
+
+
+def as_frames(observations: np.ndarray, axes: Axes) -> np.ndarray:
+    """[T, H, W] or RGB [T, H, W, 3]."""
+    if axes.channel_axis is None:
+        return observations
+    x = np.moveaxis(observations, axes.channel_axis, 3)
+    return x[..., -1] if axes.is_stack else x[..., :3]
 
 
 def shape_of(file: Path) -> tuple[int, ...]:
@@ -100,9 +133,8 @@ def gif_frames(file: Path) -> Iterator[np.ndarray]:
         if file.read_bytes().rstrip(b"\0")[-1:] != b";":
             raise ValueError("it is cut short")
         lengths = [max(frame.info.get("duration", 0), 10) for frame in ImageSequence.Iterator(gif)]
-        single = np.mean(
-            [x for x in lengths if x < 1.6 * min(lengths)]
-        )  # 60 and 70 ms may alternate
+        # Single frames of 60 and 70 ms may alternate.
+        single = np.mean([x for x in lengths if x < 1.6 * min(lengths)])
         repeats = [round(length / single) for length in lengths]
         if sum(repeats) > len(repeats):
             print(f"{file}: {len(repeats):,} pictures last for {sum(repeats):,} frames")

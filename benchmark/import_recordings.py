@@ -5,43 +5,24 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from import_datasets import Row, Source, reading, walk
+from import_columns import attach_columns, field_of, read_column
 from import_pixels import array_frames, gif_frames, image_frames, mapped, shape_of, video_frames
-
-from linear_probe import NO_ACTION
+from import_rows import Recording, Row, Source, reading, walk
 
 IMAGES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 VIDEOS = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
 VIDEOS |= {".3gp", ".flv", ".m2ts", ".mts", ".ogv", ".ts", ".wmv"}
+ARCHIVES = {".npz", ".zip"}
 # In an image's name, the words whose number is that of a recording and not of a time.
 RECORDING = r"(?i)(?<![a-z])(?:ep|episode|traj|game|run|take|seed|env|cam|camera|view)[\W_]?\d+"
 CLOCK = r"\d{4}-\d\d-\d\d\D+\d\d\D\d\d\D\d\d(?:\D\d+)?"  # 2024-01-31_12-00-59.250
 NUMBER = r"(?:(?<![^\W_])-)?\d+(?:\.\d+)?"  # t_-6 is negative, and t-6 is not
-
-# The words by which a file's name says what it holds: ep3_obs.npy goes with ep3_actions.npy.
-WORDS = {
-    "frames": r"obs(?:ervations?)?|frames?|images?|states?|videos?",
-    "action": r"act(?:ions?|s)?",
-    "reward": r"rew(?:ards?|s)?",
-    "last": r"dones?|terminals?|terminat(?:ed|ions?)|truncat(?:ed|ions?)|timeouts?",
-    "first": r"episode.?starts?|is.?first",
-}
-
-
-class Recording(NamedTuple):
-    """An array, a video or a folder of images. Its end is the end of an episode."""
-
-    path: Path
-    frames: Callable[[], Iterator[np.ndarray]]
-    length: int | None
-    columns: list[tuple[str, Path]]  # files with a value for each frame, and their field of Row
 
 
 def find_recordings(name: str, paths: list[Path]) -> Source:
@@ -66,13 +47,11 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
         elif suffix == ".npy" and len(shape := shape_of(file)) >= 3:
             recordings.append(Recording(file, partial(array_frames, file), shape[0], []))
         elif not field_of(file):
-            cure = (
-                "unzip it" if suffix in (".npz", ".zip") else "frames or actions go in .npy files"
-            )
+            cure = "unzip it" if suffix in ARCHIVES else "frames or actions go in .npy files"
             print(f"warning: {file} is not read; {cure}", file=sys.stderr)
     for folder, images in folders.items():
         recordings += image_recordings(folder, images)
-    if len(recordings) > 1 and all((each.length or 5) <= 4 for each in recordings):
+    if len(recordings) > 1 and all(each.length in (1, 2, 3, 4) for each in recordings):
         sys.exit(
             f"error: {recordings[0].path} and the rest look like one observation each; stack arrays"
             " into one, and name images alike, with a number"
@@ -137,72 +116,10 @@ def in_order(stems: dict[Path, str]) -> list[Path]:
 def why_nothing(path: Path, files: list[Path]) -> str:
     if any(re.search(r"observation_.*\d\.gz$", file.name) for file in files):
         return f"{path} is in the DQN Replay layout already; give it to a script as --data"
-    if archives := [file for file in files if file.suffix.lower() in (".npz", ".zip")]:
+    if archives := [file for file in files if file.suffix.lower() in ARCHIVES]:
         return f"{archives[0]} is a zip archive; unzip it, and give the folder"
     found = f"; it has {', '.join(file.name for file in files[:3])}" if files else ""
     return f"{path} has no dataset, .npy array of frames, video or image{found}"
-
-
-# --- Actions, rewards and episode ends, from .npy files beside the frames ---
-
-
-def word(field: str) -> str:
-    return rf"(?i)(?<![a-z])(?:{WORDS[field]})(?![a-z])"
-
-
-def field_of(file: Path) -> str | None:
-    fields = [field for field in WORDS if field != "frames" and re.search(word(field), file.stem)]
-    is_column = fields and file.suffix.lower() == ".npy" and len(shape_of(file)) < 3
-    return fields[0] if is_column else None
-
-
-def rest_of(name: str, field: str) -> str:
-    """3, of video3_actions and of video3."""
-    return re.sub(r"[\W_]", "", re.sub(word("frames"), "", re.sub(word(field), "", name)))
-
-
-def attach_columns(recordings: list[Recording], given: set[Path]) -> None:
-    """A column goes with the recording of its name or, if it has none, the only one there."""
-    beside: dict[Path, list[Recording]] = {}
-    for each in recordings:
-        for folder in {each.path.parent, each.path} if each.path.is_dir() else {each.path.parent}:
-            beside.setdefault(folder, []).append(each)
-    unclaimed = set(given)
-    for folder, near in beside.items():
-        names: dict[str, list[Recording]] = {}
-        for each in near:
-            name = each.path.name if each.path.is_dir() else each.path.stem
-            names.setdefault(rest_of(name, "frames"), []).append(each)
-        inside = [each for each in near if each.path == folder]
-        for file in sorted(folder.glob("[!.]*.npy")):
-            if not (field := field_of(file)):
-                continue
-            rest = rest_of(file.stem, field)
-            owners = names.get(rest, [])
-            if not rest and not owners and (inside or file in given):
-                owners = inside or near
-            if len(owners) == 1:
-                print(f"{owners[0].path} goes with {file.name}")
-                owners[0].columns.append((field, file))
-                unclaimed.discard(file)
-    if unclaimed:
-        sys.exit(
-            f"error: cannot tell which frames {min(unclaimed)} goes with; name them alike, as"
-            " ep3.mp4 and ep3_actions.npy, or move it away"
-        )
-
-
-def read_column(field: str, file: Path) -> np.ndarray:
-    with reading(file, "a .npy array with one number for each frame"):
-        column = np.load(file)
-        column = column[:, 0] if column.shape[1:] == (1,) else column
-        if column.ndim != 1 or not np.isfinite(column).all():
-            raise ValueError(f"its shape is {column.shape}, or it is not finite; move it away")
-        if field == "action" and not ((column % 1 == 0) & (column >= NO_ACTION)).all():
-            raise ValueError("the probe needs actions that count from 0; move it away")
-        if field in ("first", "last") and not np.isin(column, [0, 1]).all():
-            raise ValueError(f"it must be 1 at an episode's {field} frame, and 0 elsewhere")
-        return np.roll(column, -1) if field == "first" else column
 
 
 def read_recordings(recordings: list[Recording]) -> Iterator[Row]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from report_curves import read_events
 from report_formats import Markdown, Number
-from report_inputs import PUBLISHED, WHOLE_RUN, Method, game_of
+from report_games import PUBLISHED, WHOLE_RUN, game_of
+from report_methods import Method
 
 CURVES = PUBLISHED["spr_curves"]
 STEPS = CURVES["steps"]

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from matplotlib import ticker
 from report_canvas import Canvas, colour, label, panels
-from report_inputs import Method
+from report_methods import Method
 from report_statistics import AGGREGATES, Estimate, estimate, normalised, profile
 from tqdm import tqdm
 

@@ -161,5 +161,4 @@ class Latex(Markdown):
             print("\n".join(lines), end="\n\n")
 
 
-MARKDOWN = Markdown()
-FORMATS = {"markdown": MARKDOWN, "csv": Csv(), "latex": Latex()}
+FORMATS = {"markdown": Markdown(), "csv": Csv(), "latex": Latex()}

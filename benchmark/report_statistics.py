@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from report_inputs import PUBLISHED, RANDOM_AND_HUMAN, Method
+from report_games import PUBLISHED, RANDOM_AND_HUMAN
+from report_methods import Method
 from scipy import stats
 
 AGGREGATES = ("Mean", "Median", "IQM", "Optimality gap")
@@ -32,7 +33,8 @@ def interquartile_mean(*games: np.ndarray) -> np.ndarray:
     """scipy's trim_mean(0.25) of all runs, when every game has the same number of them."""
     runs = np.concatenate(games, -1)
     shares = np.concatenate([np.full(x.shape[-1], 1 / x.shape[-1] / len(games)) for x in games])
-    order, cut = runs.argsort(-1), (len(shares) // 4) / len(shares)
+    order = runs.argsort(-1)
+    cut = (len(shares) // 4) / len(shares)  # at each end
     kept = np.diff(shares[order].cumsum(-1).clip(cut, 1 - cut), prepend=cut)
     return (np.take_along_axis(runs, order, -1) * kept).sum(-1) / (1 - 2 * cut)
 
@@ -67,6 +69,7 @@ def estimate(statistic: Callable[..., np.ndarray], games: list[np.ndarray]) -> E
     interval = stats.bootstrap(
         games,
         lambda *resampled, axis: statistic(*resampled),
+        confidence_level=0.95,
         n_resamples=5000,
         batch=min(1 + 2_000_000 // sum(map(len, games)), 500),  # which bounds the memory
         vectorized=True,

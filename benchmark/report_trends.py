@@ -13,7 +13,7 @@ from report_band import draw_band
 from report_canvas import Canvas, colour, label, panels, plain
 from report_curves import read_events, smoothed
 from report_figures import SCORE
-from report_inputs import Method
+from report_methods import Method
 from report_statistics import estimate, interquartile_mean, normalised
 from tqdm import tqdm
 
@@ -68,7 +68,8 @@ def on_one_grid(curves: list[np.ndarray], most: int = 25) -> tuple[np.ndarray, n
     if len(grid) <= most:
         return grid, np.array([np.interp(grid, *curve) for curve in curves])
     edges = np.linspace(0, grid[-1], most + 1)
-    grid, rows = (edges[:-1] + edges[1:]) / 2, []
+    grid = (edges[:-1] + edges[1:]) / 2
+    rows = []
     for steps, values in curves:
         counts, sums = (np.histogram(steps, edges, weights=w)[0] for w in (None, values))
         rows.append(np.interp(grid, grid[counts > 0], sums[counts > 0] / counts[counts > 0]))
@@ -114,7 +115,8 @@ def draw_curves(methods: list[Method], tag: str, to: Canvas, name: str, with_ban
                 grid, values.mean(0), ".-", color=colour(i), ms=3
             )
             if len(values) > 1:
-                error, banded = values.std(0, ddof=1) / math.sqrt(len(values)), True
+                banded = True
+                error = values.std(0, ddof=1) / math.sqrt(len(values))
                 band = values.mean(0) - error, values.mean(0) + error
                 ax.fill_between(grid, *band, color=colour(i), alpha=0.2, linewidth=0)
         if with_band and tag.endswith("episodic_return"):

@@ -1,6 +1,6 @@
-"""Tries a sweep's commands on the script's own Args, in a process of its own, for sweep.py.
+"""Tries a sweep's commands on the script's own Args, before any of them starts.
 
-It takes the script's path, reads a JSON list of flag lists, and prints a verdict for each.
+The script is imported in a process of its own, which is this file run as a program.
 """
 
 import dataclasses
@@ -9,7 +9,9 @@ import importlib.util
 import io
 import itertools
 import json
+import os
 import re
+import subprocess
 import sys
 import typing
 from collections.abc import Iterable
@@ -18,17 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-
-SWEEP_FLAGS = (
-    "--variants",
-    "--games",
-    "--seeds",
-    "--out",
-    "--jobs",
-    "--slurm",
-    "--dry-run",
-    "--grid",
-)
+from sweep_job import Job
 
 
 def nearest(word: str, right: Iterable[str]) -> str:
@@ -42,7 +34,7 @@ def choices_of(hint: Any) -> list[str]:
     return [choice for part in typing.get_args(hint) for choice in choices_of(part)]
 
 
-def misspellings(args_class: Any, flags: list[str]) -> list[str]:
+def misspellings(args_class: Any, flags: list[str], sweep_flags: list[str]) -> list[str]:
     hints = {
         f"--{each.name}".replace("_", "-"): each.type for each in dataclasses.fields(args_class)
     }
@@ -55,14 +47,14 @@ def misspellings(args_class: Any, flags: list[str]) -> list[str]:
         if not re.match(r"--\w", name):
             continue
         if name not in hints:
-            right = nearest(name, [*hints, *SWEEP_FLAGS])
+            right = nearest(name, [*hints, *sweep_flags])
             found.append(f"there is no flag {name}; the nearest is {right}")
         elif (choices := choices_of(hints[name])) and value not in (*choices, "None"):
             found.append(f"{name} cannot be {value!r}; the nearest is {nearest(value, choices)}")
     return found
 
 
-def verdict(args_class: Any, flags: list[str]) -> dict[str, Any]:
+def verdict(args_class: Any, flags: list[str], suspected: list[str]) -> dict[str, Any]:
     """The name that the run would have, or what is wrong with its flags."""
     said = io.StringIO()
     try:
@@ -76,11 +68,13 @@ def verdict(args_class: Any, flags: list[str]) -> dict[str, Any]:
         else:  # tyro's own message, without its box
             message = re.split("Argument helptext|For full helptext", said.getvalue())[0]
             problem = " ".join(re.sub(r"-{3,}|[╭╮╰╯─│]", " ", message).split())
-        return {"problems": misspellings(args_class, flags) or [problem]}
+        return {"problems": suspected or [problem]}
     return {"problems": [], "exp_name": getattr(args, "exp_name", None)}
 
 
-def verdicts(script: Path, commands: list[list[str]]) -> list[dict[str, Any]]:
+def verdicts(
+    script: Path, commands: list[list[str]], sweep_flags: list[str]
+) -> list[dict[str, Any]]:
     spec: Any = importlib.util.spec_from_file_location("swept_script", script)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     with redirect_stdout(sys.stderr):
@@ -88,15 +82,46 @@ def verdicts(script: Path, commands: list[list[str]]) -> list[dict[str, Any]]:
     found = []
     confirmed: set[str] = set()  # tyro is slow to refuse, so it is asked once for each mistake
     for flags in commands:
-        suspected = misspellings(module.Args, flags)
+        suspected = misspellings(module.Args, flags, sweep_flags)
         if suspected and confirmed.issuperset(suspected):
             found.append({"problems": suspected})
         else:
-            found.append(verdict(module.Args, flags))
+            found.append(verdict(module.Args, flags, suspected))
             confirmed.update(found[-1]["problems"])
     return found
 
 
+def ask_script(
+    script: Path, commands: list[list[str]], sweep_flags: list[str]
+) -> list[dict[str, Any]]:
+    """The verdicts, from another process. Checking a task's name needs no renderer."""
+    checked = subprocess.run(
+        [sys.executable, __file__, script],
+        input=json.dumps([commands, sweep_flags]),
+        capture_output=True,
+        text=True,
+        env=os.environ | {"MUJOCO_GL": "disable"},
+    )
+    if checked.returncode:
+        sys.exit(f"{checked.stderr}error: no run was started, because {script} fails as above")
+    return json.loads(checked.stdout.splitlines()[-1])
+
+
+def check(jobs: list[Job], sweep_flags: list[str]) -> dict[Path, str | None]:
+    """Stops at any mistake, naming each once. Returns the exp_name of each folder of seeds."""
+    script = jobs[0].script
+    if not re.search(rb"(?m)^class Args\b", script.read_bytes()):
+        return {}
+    commands = {job.folder.parent: job.flags for job in jobs}  # one for all their seeds
+    found = ask_script(script, list(commands.values()), sweep_flags)
+    if problems := dict.fromkeys(problem for each in found for problem in each["problems"]):
+        sys.exit("\n  ".join(["error: no run was started, because", *problems]))
+    names = [each["exp_name"] for each in found]
+    if len({job.variant for job in jobs}) > 1 and len(set(names)) == 1:
+        print("warning: the report cannot tell variants of one --exp-name apart", file=sys.stderr)
+    return dict(zip(commands, names, strict=True))
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(sys.argv[1]).resolve().parent))  # as when the script is run
-    print(json.dumps(verdicts(Path(sys.argv[1]), json.load(sys.stdin))))
+    print(json.dumps(verdicts(Path(sys.argv[1]), *json.load(sys.stdin))))

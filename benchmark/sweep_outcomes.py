@@ -1,4 +1,4 @@
-"""Reads what a sweep's runs have left in their folders, and sums it up for sweep.py."""
+"""Reads what a sweep's runs have left in their folders, and sums it up."""
 
 import fcntl
 import hashlib
@@ -6,8 +6,11 @@ import json
 import re
 import shlex
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
+
+from sweep_job import Job
 
 HELD = "another process is running in"  # a script's words for a folder that is taken
 SHOWN = 3  # folders named for each finding
@@ -66,3 +69,33 @@ def from_other_code(folders: list[Path], script: Path) -> list[Path]:
             if "format" in results and results.get("script_sha256") != [current]:
                 found.append(folder)
     return found
+
+
+def warn_of_other_code(jobs: list[Job]) -> None:
+    if jobs and (folders := from_other_code([job.folder for job in jobs], jobs[0].script)):
+        print(
+            f"warning: {len(folders)} finished runs are from another version of the script."
+            " They are kept; to run them again, change --out",
+            *(f"    {folder}" for folder in folders),
+            sep="\n",
+            file=sys.stderr,
+        )
+
+
+def sum_up(everything: list[Job], out: Path) -> None:
+    held = []
+    failed = {}
+    for job in everything:
+        if job.finished():
+            continue
+        if job.held or is_held(job.folder):
+            held.append(job.folder)
+        else:
+            failed[job.folder] = job.process.returncode if job.process else None
+    if held:
+        print(f"{len(held)} of {len(everything)} runs are left to the process that holds them:")
+        print(*some_of(held), sep="\n")
+    if failed:
+        sys.exit("\n".join([f"{len(failed)} of {len(everything)} runs failed:", *failures(failed)]))
+    if not held:
+        print(f"All {len(everything)} runs are finished, in {out}")

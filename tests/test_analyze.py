@@ -7,6 +7,7 @@ from pathlib import Path
 
 import analyze
 import analyze_figures
+import analyze_measures as measures
 import numpy as np
 import pytest
 import torch
@@ -27,10 +28,10 @@ def with_spectrum(variances, samples=200, width=12):
     ("variances", "rank"), [([9.0], 1), ([2.0] * 5, 5), ([4.0, 1.0, 1.0], 2**1.5)]
 )
 def test_spectrum_and_rank(variances, rank):
-    spectrum = analyze.covariance_spectrum(with_spectrum(variances))
+    spectrum = measures.covariance_spectrum(with_spectrum(variances))
     assert spectrum.tolist() == pytest.approx(variances + [0] * (12 - len(variances)), abs=1e-5)
-    assert analyze.effective_rank(spectrum) == pytest.approx(rank)
-    assert analyze.effective_rank(analyze.covariance_spectrum(torch.ones(5, 3))) == 0
+    assert measures.effective_rank(spectrum) == pytest.approx(rank)
+    assert measures.effective_rank(measures.covariance_spectrum(torch.ones(5, 3))) == 0
 
 
 class Circle(nn.Module):
@@ -87,8 +88,7 @@ def test_the_stretch_lies_in_one_game():
     times = np.arange(1, 101, dtype=np.uint8)
     observation = np.tile(times[:, None, None], (1, 84, 84))
     write_data(Path("data/Pong"), 0, observation=observation, terminal=np.isin(times, [10, 82]))
-    flags = {"data": Path("data"), "env_id": None, "checkpoint": None, "max_frames": 1000}
-    frames = analyze.load_frames(analyze.argparse.Namespace(**flags, samples=2, stretch=10), 3)
+    frames = analyze.load_frames(analyze.Args(data=Path("data"), samples=2, stretch=10), 3)
     assert frames.stretch[:, 0, 0, 0].tolist() == list(range(41, 51))
     assert frames.samples[:, :, 0, 0].tolist() == [[1, 2, 3], [98, 99, 100]]
 
@@ -127,10 +127,10 @@ def table_of(capsys):
 def test_the_read_out_is_standardised_and_scored_on_later_samples():
     actions = torch.arange(100) % 2
     faint = torch.cat([1e-4 * actions[:, None] + 7e-3, torch.randn(100, 3)], dim=1)
-    assert analyze.read_out(faint, actions) == 1
-    assert analyze.read_out(faint, torch.cat([actions[:80], 1 - actions[80:]])) == 0
-    assert analyze.read_out(faint, torch.where(torch.arange(100) % 5 == 0, -1, actions)) == 1
-    assert analyze.read_out(faint, torch.full([100], -1)) is None
+    assert measures.read_out(faint, actions) == 1
+    assert measures.read_out(faint, torch.cat([actions[:80], 1 - actions[80:]])) == 0
+    assert measures.read_out(faint, torch.where(torch.arange(100) % 5 == 0, -1, actions)) == 1
+    assert measures.read_out(faint, torch.full([100], -1)) is None
 
 
 def test_agents_encoders_stand_beside_a_pretrained_one(toy_world, capsys):

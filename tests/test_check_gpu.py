@@ -54,9 +54,7 @@ def pretend(monkeypatch, score=10, failing=None):
 
     monkeypatch.setattr(check_gpu.subprocess, "run", run)
     monkeypatch.setattr(check_gpu, "machine", dict)
-    monkeypatch.setattr(
-        check_gpu.speed, "measure_apart", lambda *_, **__: {"seconds": 1, "memory": 1}
-    )
+    monkeypatch.setattr(check_gpu, "measure_apart", lambda *_, **__: {"seconds": 1, "memory": 1})
 
 
 def verdict(capsys):

@@ -152,7 +152,7 @@ def test_torchs_own_cache_is_given_back_before_memory_is_counted(card, monkeypat
 @pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
 def test_threads_follow_the_affinity():
     """Evaluation and the emulator take their count from torch."""
-    code = "import sweep, torch; print(sweep.usable_cores(), torch.get_num_threads())"
+    code = "import sweep_local, torch; print(sweep_local.usable_cores(), torch.get_num_threads())"
     command = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, "-c", code]
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
     assert subprocess.check_output(command, cwd=ROOT / "benchmark", env=environment) == b"1 1\n"

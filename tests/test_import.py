@@ -13,6 +13,7 @@ import av
 import gymnasium as gym
 import import_frames
 import import_pixels
+import import_writer
 import numpy as np
 import pytest
 import tfrecord
@@ -190,8 +191,8 @@ def test_minari_against_the_emulator(full, monkeypatch):
     # The last frame is what the scripts' own wrapper makes of the emulator's grey screen.
     screen = env.unwrapped.ale.getScreenGrayscale()
     made = unpacked(path)[3:].astype(int)
-    assert np.abs(made[-1] - import_frames.cv2.resize(screen, (84, 84), interpolation=3)).max() <= 1
-    assert np.array_equal(made, [import_frames.grey_84(frame) for frame in observations])
+    assert np.abs(made[-1] - import_writer.cv2.resize(screen, (84, 84), interpolation=3)).max() <= 1
+    assert np.array_equal(made, [import_writer.grey_84(frame) for frame in observations])
 
 
 def test_minari_without_pictures(monkeypatch):
@@ -533,7 +534,7 @@ def test_a_damaged_source_is_named_and_leaves_nothing(kind, monkeypatch):
 def test_a_signal_leaves_nothing_and_data_is_never_replaced(monkeypatch):
     write_npy("mine.npy", VALUES)
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(import_frames, "grey_84", lambda _: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(import_writer, "grey_84", lambda _: signal.raise_signal(signal.SIGTERM))
         run("mine.npy")
     assert files_under() == []
     run("mine.npy")
@@ -544,7 +545,7 @@ def test_a_signal_leaves_nothing_and_data_is_never_replaced(monkeypatch):
     assert [imported("mine", number)["observation"] for number in (0, 1)] == [VALUES, [7]]
     with pytest.raises(SystemExit, match="in the DQN Replay layout already"):
         run("data --out other")
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(SystemExit, match="not a path"):
         run("mine.npy --name ../elsewhere")
 
 

@@ -1,5 +1,6 @@
 """Each command that the manual shows still works: a script's is run, at a tiny size."""
 
+import functools
 import importlib
 import re
 import shlex
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import toys
+import tyro
 from short_runs import ROOT, SCRIPTS, SHORT, SMALL_VIT, probe, results, train
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -63,21 +65,17 @@ def test_a_scripts_command(file, flags, users_files):
     assert results()["script"] == Path(file).name
 
 
-@pytest.mark.parametrize("tool", sorted({x for x, _ in commands() if x.startswith("benchmark/")}))
-def test_a_tool_has_the_flags_that_are_shown(tool, capsys):
-    module = importlib.import_module(Path(tool).name)
-    with pytest.raises(SystemExit, match="0"):
-        if hasattr(module, "argparse"):
-            module.main(["--help"])
-        else:
-            module.tyro.cli(module.main, args=["--help"])
-    known = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
-    shown = {word for file, flags in commands() if file == tool for word in shlex.split(flags)}
-    shown = {word for word in shown if re.fullmatch(r"--[\w-]+", word)}
-    if tool == "benchmark/sweep":  # it hands other flags on to a script
-        fields = (name for script in SCRIPTS.values() for name in script.Args.__dataclass_fields__)
-        known |= {"--" + name.replace("_", "-") for name in fields}
-    assert shown <= known
+@pytest.mark.parametrize(("file", "flags"), [x for x in commands() if "benchmark/" in x[0]])
+def test_a_tools_command_is_understood(file, flags):
+    tool = importlib.import_module(Path(file).name)
+    if hasattr(tool, "Args"):
+        _, others = tyro.cli(tool.Args, args=shlex.split(flags), return_unknown_args=True)
+        if file == "benchmark/sweep":  # it hands the others on to a script
+            fields = {x for script in SCRIPTS.values() for x in script.Args.__dataclass_fields__}
+            others = {x[2:].replace("-", "_") for x in others if x.startswith("--")} - fields
+        assert not others
+    else:
+        tyro.cli(functools.wraps(tool.main)(lambda *_, **__: None), args=shlex.split(flags))
 
 
 def test_every_page_with_a_program_has_a_test_that_reads_it():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import report
 import report_curves
-import report_inputs
+import report_runs
 import report_statistics as statistics
 import report_trends
 from PIL import Image
@@ -119,7 +119,7 @@ def test_different_settings_are_not_pooled(game, seed, args, message, printed):
 def test_the_flags_that_may_differ_on_resuming_are_those_pooled(name):
     flags = SCRIPTS[name].Args.__dataclass_fields__
     free = {flag for flag in flags if re.fullmatch(SCRIPTS[name].FREE_FLAGS, flag)}
-    pooled = {flag for flag in flags if re.fullmatch(report_inputs.POOLED, flag)}
+    pooled = {flag for flag in flags if re.fullmatch(report_runs.POOLED, flag)}
     assert pooled == free | {"seed", "env_id"}
 
 

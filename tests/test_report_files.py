@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import report
+import report_games
 import report_inputs
+import report_statistics
 from test_report import row, write_run
 
 SCORES = {"Boxing": [6.1, 12.1], "Alien": [1032.5, 900]}
@@ -87,7 +89,7 @@ def test_a_json_file(encoding, printed):
     ],
 )
 def test_spellings(usual, spellings):
-    assert {report_inputs.game_of(text) for text in [usual, *spellings]} == {usual}
+    assert {report_games.game_of(text) for text in [usual, *spellings]} == {usual}
 
 
 def test_tasks_outside_the_six(printed):
@@ -105,7 +107,7 @@ def test_a_task_of_another_suite_is_shown_and_not_aggregated(printed):
 def test_games_beyond_the_papers(printed):
     Path("x.json").write_text('{"Boxing": [12.1], "Enduro": [172.1], "Tennis": [-19.15]}')
     assert row(printed("x.json"), "x")[0] == "0.500"  # the mean of 1, 0.2 and 0.3
-    assert len(report_inputs.RANDOM_AND_HUMAN) == 57
+    assert len(report_games.RANDOM_AND_HUMAN) == 57
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_methods_of_other_budgets_or_protocols_are_not_ranked_without_a_word(cap
 def test_the_chance_of_improvement_builds_no_pairs():
     x, y = np.arange(2000.0), np.arange(1000.0, 3000.0)
     tracemalloc.start()
-    chance = report.improvement(x, y)
+    chance = report_statistics.improvement(x, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert chance == 1000 * 1000 / 2 / 2000**2  # half of the overlap's pairs, ties as halves
@@ -266,7 +268,7 @@ def test_a_folder_of_files_with_one_stem(printed):
 
 
 def test_games_picks_the_26(printed):
-    games = report_inputs.RANDOM_AND_HUMAN | {"Adventure": [0, 9]}
+    games = report_games.RANDOM_AND_HUMAN | {"Adventure": [0, 9]}
     Path("x.json").write_text(json.dumps({game: human for game, (_, human) in games.items()}))
     assert "the 57 games that all" in printed("x.json")
     out = printed("x.json", "--games", "atari100k")

@@ -17,6 +17,10 @@ import pytest
 import report
 import sweep
 import sweep_check
+import sweep_job
+import sweep_local
+import sweep_plan
+import sweep_slurm
 import torch
 import tyro
 from short_runs import ROOT, SCRIPTS, SHORT
@@ -54,7 +58,7 @@ def stand_in(monkeypatch):
 @pytest.fixture
 def checked_here(monkeypatch):
     """The script's Args are tried in this process, which has torch loaded already."""
-    monkeypatch.setattr(sweep, "ask_script", sweep_check.verdicts)
+    monkeypatch.setattr(sweep_check, "ask_script", sweep_check.verdicts)
 
 
 def starts():
@@ -104,9 +108,11 @@ def test_the_scripts_accept_what_a_dry_run_prints(name, flags, count, capsys, ch
         ("stand_in.py --variants ../up", "plain name"),
         ("stand_in.py --variants a=--x a=--y", "name of its own"),
         ('stand_in.py --variants "a=--x \'y"', "quot"),
-        ("stand_in.py --seeds 5-1", "2"),
+        ("stand_in.py --seeds 5-1", "rising ranges, such as 1-10; not '5-1'"),
+        ("stand_in.py --seeds", "names no seed"),
+        ("stand_in.py --jobs 0", "at least 1"),
         ("stand_in.py --games atari10k", "the nearest is atari100k"),
-        ("stand_in.py --slurm time=2:00:00", "2"),
+        ("stand_in.py --slurm time=2:00:00", "whole minutes"),
         ("stand_in.py --grid tau", "takes FLAG=VALUE"),
         ("stand_in.py --grid seed=1,2", "cannot vary --seed"),
         ("stand_in.py --tau 1 --grid tau=1,2", "cannot vary --tau"),
@@ -196,7 +202,9 @@ def test_jobs_and_threads_follow_the_affinity(monkeypatch):
 
 def test_failures_do_not_stop_the_rest_and_finished_runs_are_skipped(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.setattr(sweep, "usable_cores", lambda: 2)  # a job for each GPU, on any machine
+    monkeypatch.setattr(
+        sweep_local, "usable_cores", lambda: 2
+    )  # a job for each GPU, on any machine
     text = "$(touch oops); a b"
     command = ["stand_in.py", "--variants", "broken", "fine", "--seeds", "1-2", "--note", text]
     for _ in range(2):
@@ -270,14 +278,32 @@ def test_what_sbatch_is_given(words, present, absent, monkeypatch):
         return [SimpleNamespace(job_id=f"{len(scripts)}_0")]
 
     monkeypatch.setattr(slurm.SlurmExecutor, "submit_array", submit_array)
-    monkeypatch.setattr(sweep.shutil, "which", lambda name: name)
-    monkeypatch.setattr(sweep.subprocess, "run", lambda *_, **__: None)  # scancel
-    args = SimpleNamespace(slurm=words.split(), out=OUT, jobs=5)
+    monkeypatch.setattr(sweep_slurm.shutil, "which", lambda name: name)
+    monkeypatch.setattr(sweep_slurm.subprocess, "run", lambda *_, **__: None)  # scancel
     jobs = [sweep.Job(Path("stand_in.py"), [], OUT)] * 2001
-    sweep.run_on_slurm(jobs, args, sweep.tqdm(disable=True), stop=[2])
+    sweep_slurm.run_on_slurm(jobs, words.split(), 5, OUT, sweep.tqdm(disable=True), stop=[2])
     assert all(f"#SBATCH --{option}\n" in scripts[0] for option in [*present, "array=0-8%5"])
     assert not any(f"#SBATCH --{option}" in scripts[0] for option in [*absent, "dependency"])
     assert "--dependency=afterany:1\n" in scripts[1] and "--dependency=afterany:2\n" in scripts[2]
+
+
+def test_a_node_runs_and_requeues_a_job_without_the_sweeps_files(monkeypatch):
+    """Each process unpickles the job as submitit does, with no benchmark/ on its path."""
+    import cloudpickle
+    from submitit.slurm import slurm
+
+    def submit_array(executor, jobs):
+        Path("job.pkl").write_bytes(cloudpickle.dumps(jobs[0]))
+        return [SimpleNamespace(job_id="1_0")]
+
+    monkeypatch.setattr(slurm.SlurmExecutor, "submit_array", submit_array)
+    monkeypatch.setattr(sweep_slurm.shutil, "which", lambda name: name)
+    job = sweep.Job(Path("stand_in.py"), [], OUT / "job")
+    sweep_slurm.submit([job], {"time": 1}, 1, OUT, sweep.tqdm(disable=True))
+    load = "import cloudpickle; job = cloudpickle.load(open('job.pkl', 'rb')); "
+    for act in "cloudpickle.dump(job.checkpoint().function, open('job.pkl', 'wb'))", "job()":
+        subprocess.run([sys.executable, "-c", load + act], check=True)
+    assert job.finished()
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
@@ -285,7 +311,7 @@ def test_a_file_system_without_locks(number, monkeypatch):
     def flock(*_):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(sweep.fcntl, "flock", flock)
+    monkeypatch.setattr(sweep_job.fcntl, "flock", flock)
     with pytest.raises(SystemExit, match="1 of 2 runs failed"):
         sweep.main(["stand_in.py", "--variants", "fine", "broken"])
 
@@ -301,7 +327,7 @@ def test_a_real_sweep_feeds_the_report_and_names_runs_of_other_code(toy_world, c
     assert "another version" not in err
 
     script.write_text(script.read_text() + "# edited\n")
-    monkeypatch.setattr(sweep, "ask_script", sweep_check.verdicts)
+    monkeypatch.setattr(sweep_check, "ask_script", sweep_check.verdicts)
     sweep.main(command)
     err = capsys.readouterr().err
     assert "2 finished runs are from another version" in err
@@ -313,11 +339,11 @@ def test_the_commands_that_reproduce_the_papers(capsys, checked_here, monkeypatc
     """Each sweep is dry-run. Each report must name folders that an earlier sweep makes."""
     page = (ROOT / "docs/reproduce.md").read_text().replace("\\\n", "")
     commands = [shlex.split(line)[1:] for line in page.splitlines() if line.startswith("python ")]
-    for game in sweep.TABLES["spr-3"]["games"]:
+    for game in sweep_plan.SETS["atari100k"]:
         Path("data", game).mkdir(parents=True)
         Path("data", game, "observation_1.gz").touch()
     monkeypatch.setattr(
-        sweep, "TABLES", {name: {"games": x["games"][:1]} for name, x in sweep.TABLES.items()}
+        sweep_plan, "SETS", {name: games[:1] for name, games in sweep_plan.SETS.items()}
     )
     monkeypatch.setattr(report, "read_paths", lambda _: ([], []))
     monkeypatch.setattr(report, "draw_scores", lambda *_: None)

@@ -1,0 +1,129 @@
+"""Loads the encoders that analyze.py compares, and the frames that they are shown."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "extras"))
+import bbf_ssl_atari as bbf
+import linear_probe as probe
+import spr_ssl_atari as spr
+import tov_vicreg_pretrain as pretrain
+
+
+class Frames(NamedTuple):
+    """uint8 [N, frames, 84, 84], with as many frames as any of the encoders takes."""
+
+    samples: Tensor  # spread evenly over the data
+    stretch: Tensor  # successive steps of one game
+    actions: Tensor | None = None  # [N], taken at the samples' newest frames, if the data has them
+
+
+def frames_taken(encoder: nn.Module) -> int:
+    return spr.STACK if isinstance(encoder, (spr.Encoder, *bbf.ENCODERS.values())) else probe.STACK
+
+
+def architecture(name: str, patch_size: int | None) -> tuple[str, Callable]:
+    """The label of one of --pretrained's encoders, and a function that makes it."""
+    label = name if patch_size in (None, probe.PATCH_SIZE) else f"{name}{patch_size}"
+    return label, lambda: probe.make_encoder(name, patch_size)[0]
+
+
+def read_encoder(path: Path, key: str | None) -> tuple[dict[str, Tensor], str, Callable]:
+    """A file's weights, and their architecture."""
+    saved = probe.load_foreign(path)
+    flags = saved["args"] if "script" in saved else {}
+    if "dormant_threshold" not in flags:  # which only SPR and BBF have
+        weights, name, patch_size, _ = probe.read_encoder(path, key, verbose=True)
+        return weights, *architecture(name, patch_size)
+    prefix = "weights.encoder." if "weights" in saved else "agent.online.encoder."  # a checkpoint's
+    tensors = probe.named_tensors(saved)
+    weights = {name.removeprefix(prefix): x for name, x in tensors if name.startswith(prefix)}
+    if "agent" not in flags:
+        return weights, "spr", spr.Encoder
+    encoder = bbf.ENCODERS[bbf.AGENTS[flags["agent"]].encoder]
+    return weights, f"{flags['agent']}, width {flags['width']}", partial(encoder, flags["width"])
+
+
+def load_encoders(files: list[str], random: list[str], seed: int) -> dict[str, nn.Module]:
+    encoders = {}
+    makers = {}
+    for given in files:
+        path = Path(given).expanduser()
+        key = None
+        if not path.exists() and ":" in given:
+            file, _, key = given.rpartition(":")
+            path = Path(file).expanduser()
+        weights, label, make = read_encoder(path, key)
+        makers[label] = make
+        encoders[given] = make()
+        try:
+            encoders[given].load_state_dict(weights)
+        except RuntimeError:
+            raise ValueError(f"{path} is from a script with another encoder than {label}") from None
+    makers |= dict(architecture(name, None) for name in random or ([] if files else ["vit"]))
+    for label, make in makers.items():
+        torch.manual_seed(seed)
+        encoders[f"random {label}"] = make()
+    return encoders
+
+
+def find_file(data: Path, env_id: str | None, checkpoint: int | None) -> Path:
+    if not (found := probe.list_data(data)):
+        raise ValueError(f"{data} {probe.NO_DATA}")
+    game = probe.data_name(env_id, found) if env_id else next(iter(found))
+    if game not in found or (not env_id and len(found) > 1):
+        raise ValueError(f"{data} holds {', '.join(found)}; name one with --env-id")
+    if checkpoint not in (None, *found[game]):
+        raise ValueError(f"--checkpoint must be one of {sorted(found[game])}")
+    return found[game][probe.in_time_order(found[game])[-1] if checkpoint is None else checkpoint]
+
+
+def allocate(rows: int) -> Tensor:
+    probe.require_memory(rows * 84 * 84, torch.device("cpu"), "--max-frames")
+    return torch.empty(rows, 84, 84, dtype=torch.uint8)
+
+
+class Footage(NamedTuple):
+    source: str
+    rows: Tensor  # uint8 [rows, 84, 84]
+    starts: np.ndarray  # the rows at which a whole stack begins
+    actions: Tensor | None = None  # one for each row
+
+
+def recorded(path: Path, max_frames: int, stack: int) -> Footage:
+    rows = allocate(min(probe.valid_rows(path), max_frames))
+    starts = probe.read_frames(path, rows, stack)
+    actions = None
+    if probe.beside(path, "action").exists():
+        actions = torch.as_tensor(probe.read_column(path, "action").astype(np.int64))
+    return Footage(str(path), rows, starts, actions)
+
+
+def played(env_id: str, seed: int, max_frames: int, stack: int) -> Footage:
+    game = probe.game_name(env_id)
+    rows = allocate(max_frames)
+    return Footage(f"random play of {game}", rows, pretrain.play_at_random(game, seed, rows, stack))
+
+
+def choose_frames(footage: Footage, samples: int, steps: int, stack: int) -> Frames:
+    source, rows, starts, actions = footage
+    # The middle of the longest game: many games open with a wait in which nothing moves.
+    longest = max(np.split(starts, np.flatnonzero(np.diff(starts) > 1) + 1), key=len)
+    if len(longest) < 2:
+        raise ValueError(f"{source} gives no two successive observations; raise --max-frames")
+    stretch = longest[max(len(longest) - steps, 0) // 2 :][:steps]
+    spread = starts[np.linspace(0, len(starts) - 1, min(samples, len(starts)), dtype=int)]
+    print(f"{len(spread):,} samples, and a stretch of {len(stretch)} steps, from {source}\n")
+    return Frames(
+        samples=rows[spread[:, None] + np.arange(stack)],
+        stretch=rows[stretch[:, None] + np.arange(stack)],
+        actions=None if actions is None else actions[spread + stack - 1],
+    )

@@ -1,0 +1,73 @@
+"""Pools runs' results.json files into Methods, and refuses runs that do not belong together."""
+
+import re
+import sys
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from report_games import WHOLE_RUN, game_of
+from report_methods import Method, numbers
+
+# Runs that differ only in these are pooled: the scripts' FREE_FLAGS, the seed and the game.
+POOLED = (
+    r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|eval_\w+|recompute"
+    r"|capture_video|dormant_threshold|save_replay|collect_steps|track|wandb_\w+|seed|env_id"
+)
+# What the oldest runs had, before these were flags.
+UNRECORDED = {"sticky_actions": False, "standardize": False, "pretrained_key": None}
+PER_TASK = ("action_repeat", "learning_rate")  # DMControl sets these for each task
+PROTOCOL = {"sticky_actions": 0.0, "frame_skip": 4, "action_set": "minimal", "max_frames": 108_000}
+
+
+def kind_of(run: dict[str, Any]) -> str:
+    if "f1" in run:
+        return "probe"
+    return "dmc" if "action_repeat" in run["args"] else "atari"
+
+
+def settings_of(run: dict[str, Any], kind: str, game: str) -> dict[tuple, Any]:
+    """What must agree for runs to be pooled, by its name and the game for which it must, if one."""
+    flags = UNRECORDED | run["args"]
+    settings: dict[tuple, Any] = {("the script", None): run["script"]}
+    for key, value in flags.items():
+        if not re.fullmatch(POOLED, key):
+            scope = game if kind == "dmc" and key in PER_TASK else None
+            settings["--" + key.replace("_", "-"), scope] = value
+    if run.get("pretrained_sha256"):
+        settings["the contents of --pretrained", None] = run["pretrained_sha256"]
+    if "data_checksum" in run:
+        settings["their data", game] = run["data_checksum"]
+    if "returns" in run:
+        settings["the number of evaluation episodes", None] = len(numbers(run["returns"]))
+    if kind == "atari":
+        for key, value in (PROTOCOL | run.get("protocol", {})).items():
+            settings[f"the protocol's {key}", None] = value
+    return settings
+
+
+def add_run(methods: dict[tuple, Method], path: Path, run: dict[str, Any]) -> None:
+    if run["format"] != 1:
+        raise ValueError(f"it has format {run['format']}, and needs a newer report.py")
+    if "f1" not in run and "returns" not in run:
+        return  # pretraining has no score
+    kind = kind_of(run)
+    name = run["exp_name"]
+    steps = run["args"].get("total_timesteps", WHOLE_RUN)
+    method = methods.setdefault((kind, name, steps), Method(name, kind, steps=steps))
+    game = game_of(run["env_id"])
+
+    differing = {}  # each setting, with an earlier run that has another value for it
+    for key, value in settings_of(run, kind, game).items():
+        first_value, first_path = method.settings.setdefault(key, (value, path))
+        if value != first_value:
+            differing[key[0]] = first_path
+    _, twin = method.settings.setdefault(("seed", game, run["seed"]), (None, path))
+    if differing or twin != path:
+        other = next(iter(differing.values()), twin)
+        both = f"{other.parent} and {path.parent} are both {method.name}"
+        if names := [name for name, first in differing.items() if first == other]:
+            sys.exit(f"error: {both} but differ in {', '.join(names)}; use another --exp-name")
+        sys.exit(f"error: {both} on {game} with seed {run['seed']}; leave one out")
+    method.runs.setdefault(game, []).append((path, run))
+    method.scores.setdefault(game, []).append(mean(numbers(run.get("f1", run.get("returns")))))

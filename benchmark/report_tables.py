@@ -1,0 +1,140 @@
+"""The report's tables of scores, aggregates and comparisons."""
+
+import itertools
+from statistics import fmean, stdev
+
+import numpy as np
+from report_canvas import Canvas
+from report_figures import draw_correlation, draw_improvements
+from report_formats import Markdown, Number, with_best
+from report_games import RANDOM_AND_HUMAN, is_task
+from report_methods import Method
+from report_notes import describe, unlike, unusual_runs
+from report_statistics import (
+    AGGREGATES,
+    ATARI_100K,
+    Estimate,
+    above_human,
+    estimate,
+    improvement,
+    normalised,
+    summarise,
+)
+from scipy import stats
+from tqdm import tqdm
+
+
+def game_score(method: Method, game: str) -> Number:
+    scores = method.scores.get(game, [np.nan])
+    low, _, high = method.ranges.get(game, [np.nan] * 3)
+    std = stdev(scores) if len(scores) > 1 else method.published("errors").get(game, np.nan)
+    return Number(fmean(scores), low, high, std, digits=3 if method.kind == "probe" else 1)
+
+
+def mean_score(method: Method, games: list[str]) -> float:
+    if method.kind == "probe":
+        return fmean(fmean(method.scores[game]) for game in games)
+    return fmean(runs.mean() for runs in normalised(method, games))
+
+
+def print_scores(methods: list[Method], out: Markdown) -> list[str]:
+    """The table of mean scores. Returns the games that every method has."""
+    listed = [method for method in methods if method.scores]  # some tables have only aggregates
+    own = [method for method in listed if not method.table]
+    games = sorted({game for method in own or listed for game in method.scores}) or ATARI_100K
+    common = [game for game in games if all(game in method.scores for method in listed)]
+    rows = [(game, with_best([game_score(method, game) for method in listed])) for game in games]
+    if methods[0].kind == "probe" and len(common) > 1:
+        means = [Number(mean_score(method, common)) for method in listed]
+        rows.append((f"Mean of {len(common)}", with_best(means)))
+    if listed:
+        caption = "Each game's mean score, with its standard deviation over seeds"
+        header = ["Game", *(method.shown for method in listed)]
+        out.table(f"{methods[0].kind}-scores", caption, header, rows)
+
+    notes = [note for method in methods for note in describe(method, games)]
+    notes += [unusual_runs(x, y) for x, y in itertools.product(own, listed) if y.ranges]
+    notes += unlike(methods)
+    if methods[0].kind == "atari" and (unknown := sorted(set(common) - set(RANDOM_AND_HUMAN))):
+        notes.append(f"No human score is listed for {', '.join(unknown)}.")
+        common = [game for game in common if game not in unknown]
+    if methods[0].kind == "dmc" and (unknown := [x for x in common if not is_task(x)]):
+        notes.append(f"{', '.join(unknown)}: not of the control suite, and so not aggregated.")
+        common = [game for game in common if game not in unknown]
+    if not common:
+        notes.append("No game can be aggregated for all these methods.")
+    out.notes(notes)
+    return common
+
+
+def print_aggregates(methods: list[Method], games: list[str], out: Markdown) -> list[Estimate]:
+    progress = tqdm(methods, "bootstrapping", unit="method", leave=False, delay=2)
+    estimates = [summarise(method, games) for method in progress]
+    columns = {}
+    for k, name in enumerate(AGGREGATES):
+        numbers = [Number(value[k], low[k], high[k]) for value, low, high in estimates]
+        columns[name] = with_best(numbers, lowest=name == "Optimality gap")
+    scores = "Returns out of 1,000"
+    if methods[0].kind == "atari":
+        scores = "Human-normalised scores"
+        counts = [Number(above_human(method, games), digits=0) for method in methods]
+        columns["Above human"] = with_best(counts)
+    rows = [(x.shown, [column[i] for column in columns.values()]) for i, x in enumerate(methods)]
+    noun = "game" if methods[0].kind == "atari" else "task"
+    common = f"the {len(games)} {noun}s" if len(games) > 1 else f"the one {noun}"
+    caption = f"{scores} on {common} that all methods have, with 95% confidence intervals"
+    out.table(f"{methods[0].kind}-aggregates", caption, ["Method", *columns], rows)
+    return estimates
+
+
+def print_improvements(
+    methods: list[Method], games: list[str], out: Markdown, to: Canvas | None
+) -> None:
+    own = [method for method in methods if not method.table]
+    pairs = list(itertools.combinations(own, 2))  # those with the first method come first
+    chances = []
+    rows = []
+    for x, y in tqdm(pairs, "comparing", unit="pair", leave=False, delay=2):
+        chances.append(estimate(improvement, normalised(x, games) + normalised(y, games)))
+        value, low, high = map(float, chances[-1])
+        rows.append((f"{x.shown} over {y.shown}", [Number(value, low, high)]))
+    if rows:
+        caption = "The chance that one method's run beats another's on a random game"
+        header = ["Runs of", "Probability of improvement"]
+        out.table(f"{own[0].kind}-improvement", caption, header, rows)
+        if to:
+            draw_improvements(own, chances[: len(own) - 1], to)
+
+
+def print_probe_baselines(probes: list[Method], out: Markdown) -> None:
+    rows = []
+    for method in probes:
+        for game, runs in sorted(method.runs.items()):
+            means = [fmean(run[key] for _, run in runs) for key in ("f1_majority", "f1_random")]
+            rows.append((f"{method.shown} on {game}", [Number(mean) for mean in means]))
+    if rows:
+        caption = "The F1 of guesses that use no encoder"
+        out.table(
+            "probe-baselines", caption, ["Beside", "Majority class", "Random classifier"], rows
+        )
+
+
+def print_correlation(methods: list[Method], out: Markdown, to: Canvas | None) -> None:
+    """Appendix M. A probe goes with the agent of the same name: probe-X with rainbow-X."""
+    own = [method for method in methods if method.finished and not method.table]
+    agents = {m.name.removeprefix("rainbow-"): m for m in own if m.kind == "atari"}
+    probes = {m.name.removeprefix("probe-"): m for m in own if m.kind == "probe"}
+    pairs = [(probe, agents[name]) for name, probe in probes.items() if name in agents]
+    games = [g for g in RANDOM_AND_HUMAN if all(g in m.scores for pair in pairs for m in pair)]
+    if len(pairs) >= 3 and games:
+        points = np.array([[mean_score(m, games) for m in pair] for pair in pairs])
+        r = stats.pearsonr(*points.T)[0]
+        shown = Number(r).part("value") or "-"
+        note = f"Pearson correlation of mean F1 with mean human-normalised score: {shown}"
+        out.notes([f"{note} ({len(pairs)} encoders, on {', '.join(games)})."])
+        if to:
+            draw_correlation([probe for probe, _ in pairs], points, r, to)
+    elif agents and probes:
+        out.notes(
+            ["No correlation: it needs three encoders with a probe and an agent on one game."]
+        )

@@ -1,0 +1,81 @@
+"""One run of a sweep: its command, its log and lock, and how Slurm calls and requeues it."""
+
+import fcntl
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Job:
+    """One run. On Slurm, submitit calls it, and calls checkpoint() before requeueing it."""
+
+    script: Path
+    flags: list[str]
+    folder: Path
+    process: subprocess.Popen | None = None
+    variant: str = ""
+    setting: str = ""  # its place in --grid, such as ssl-weight=0.1
+    held: bool = False  # another sweep was running it
+
+    def command(self) -> list[str]:
+        return [sys.executable, str(self.script), *self.flags, "--run-dir", str(self.folder)]
+
+    def finished(self) -> bool:
+        """With other flags it runs again, and the script refuses any that change the result."""
+        record = self.folder / "flags.json"
+        same_flags = record.exists() and record.read_text() == json.dumps(self.flags)
+        return same_flags and (self.folder / "results.json").exists()
+
+    def start(self, **environment: str) -> subprocess.Popen | None:
+        """None if another sweep is running it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / "log.txt").open("a") as log:
+            try:  # the script inherits the log, and so holds the lock for as long as it lives
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self.held = True
+                return None
+            except OSError:  # a file system without locks; the script says if it needs one
+                pass
+            print(shlex.join(self.command()), file=log, flush=True)
+            self.process = subprocess.Popen(
+                self.command(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | environment,
+                start_new_session=True,  # Ctrl-C reaches the sweep, which passes it on
+                preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN),  # Slurm's warning
+            )
+        return self.process
+
+    def record(self) -> None:
+        if self.process and self.process.returncode == 0:
+            (self.folder / "flags.json").write_text(json.dumps(self.flags))
+
+    def __call__(self) -> None:
+        if self.finished() or not (process := self.start()):
+            return
+        while process.poll() is None:
+            time.sleep(1)
+        self.record()
+        if process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):
+            time.sleep(600)  # pre-empted: a job that returned now might count as complete
+
+    def checkpoint(self) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        if self.process:
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(60)
+        return DelayedSubmission(replace(self, process=None))
