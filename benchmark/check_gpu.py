@@ -76,10 +76,10 @@ def card() -> tuple[str, dict[str, Any]]:
 
 
 def agreement(script: str, cuda: bool) -> tuple[str, dict[str, Any]]:
-    """The script's cases in tests/test_cuda.py. Compiling is slow, so it is tried in one."""
+    """The script's cases in tests/gpu/test_cuda.py. Compiling is slow, so it is tried in one."""
     cases = "no-compile or (quick and spr_ssl_atari)" if cuda else "no-compile and quick"
-    options = "-q", "--tb=short", "-p", "no:cacheprovider"
-    output = python("-m", "pytest", "tests/test_cuda.py", *options, "-k", f"{script} and ({cases})")
+    options = "tests/gpu/test_cuda.py", "-q", "--tb=short", "-p", "no:cacheprovider"
+    output = python("-m", "pytest", *options, "-k", f"{script} and ({cases})")
     if not (passed := re.search(r"(?m)^(\d+) passed(?!.*skipped)", output)):
         raise Failed(f"some cases did not run\n{output}")
     return f"graphed, eager and resumed runs agree in {passed[1]}", {"cases": int(passed[1])}

@@ -1,0 +1,79 @@
+"""What a finished or stopped run can be used for, as the manual shows it."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from short_runs import ROOT, SCRIPTS, interrupt, rainbow, results, signal_at, train
+
+pytestmark = pytest.mark.usefixtures("toy_world")
+PATHS = {
+    "rainbow": "--pretrained own.pt --save-replay out --collect-steps 5",
+    "probe": "--pretrained own.pt",
+    "pretrain": "--games Pong --checkpoints 1",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_main_takes_the_args_of_every_saved_file(name):
+    script = SCRIPTS[name]
+    torch.save(rainbow.make_encoder("der", None)[0].state_dict(), "own.pt")
+    interrupt(name, PATHS.get(name, ""))
+    flags = torch.load("run/checkpoint.pt", weights_only=True)["args"]
+    script.main(script.Args(**flags))
+    assert results()["args"] == flags
+
+    (weights,) = Path("run").glob("*.pt")
+    for saved in torch.load(weights, weights_only=True), results():
+        Path("run/results.json").unlink()
+        script.main(script.Args(**saved["args"]))
+        assert results()["args"] == flags
+
+
+def test_model_pt_keeps_the_transition_model_and_the_predictor():
+    agent = train("spr").agent
+    saved = torch.load("run/model.pt", weights_only=True)
+    for key, network in ("weights", agent.online), ("transition", agent.transition):
+        torch.testing.assert_close(saved[key], network.state_dict(), rtol=0, atol=0)
+    assert torch.equal(saved["predictor"]["weight"], agent.predictor.weight)
+
+
+def test_the_manuals_examples():
+    trained = train("spr", folder="runs/pong").agent
+    page = (ROOT / "docs/runs.md").read_text()
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(example, names)
+    for part in "online", "transition", "predictor":
+        loaded = getattr(names["agent"], part).state_dict()
+        torch.testing.assert_close(loaded, getattr(trained, part).state_dict())
+    assert names["episode"]["charts/episodic_length"] == 20
+    assert len(results("runs/pong")["returns"]) == 10
+
+
+def test_the_manual_looks_into_a_checkpoint():
+    page = (ROOT / "docs/scripts/spr_ssl_atari.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    with pytest.raises(SystemExit):
+        train("spr", "--ssl barlow", "runs/pong", signal_at(32))
+    path = Path("runs/pong/checkpoint.pt")
+    saved = torch.load(path, weights_only=True)
+
+    names = {}
+    exec(example, names)
+    for name, weights in names["agent"].named_parameters():  # not the noise, which is drawn anew
+        assert torch.equal(weights, saved["agent"][name])
+    torch.testing.assert_close(names["replay"].state_dict(), saved["replay"], rtol=0, atol=0)
+    assert names["replay"].count == 32
+    assert len(names["returns"]) == 2
+
+    # Three times the weight triples the SSL term's pull, and leaves the RL term's as it was.
+    norms = {name: torch.stack(values) for name, values in names["norms"].items()}
+    assert min(norms["rl"].min(), norms["ssl"].min()) > 0
+    saved["args"]["ssl_weight"] *= 3
+    torch.save(saved, path)
+    exec(example, names)
+    torch.testing.assert_close(torch.stack(names["norms"]["rl"]), norms["rl"])
+    ratios = torch.stack(names["norms"]["ssl"]) / norms["ssl"]
+    assert ratios.median() == pytest.approx(3, rel=1e-3)

@@ -1,0 +1,81 @@
+"""With --published official, a run is judged by SPR's spread at its own step."""
+
+from pathlib import Path
+
+import pytest
+import report_band
+from made_up_runs import row, write_run
+from short_runs import ROOT, curve, signal_at, train
+
+OFFICIAL = "--published", "official"
+
+
+@pytest.mark.parametrize(
+    ("game", "steps", "score", "side", "band"),
+    [
+        ("Pong", 20_000, -20, "inside", ["-21.0", "-20.0", "-17.4"]),  # far below the final band
+        ("Pong", 20_000, -10, "above", ["-21.0", "-20.0", "-17.4"]),  # inside the final one
+        ("Breakout", 20_000, 5.2, "below", ["5.3", "10.0", "16.9"]),
+        ("Breakout", 15_000, 4.3, "inside", ["4.2", "7.3", "13.1"]),  # halfway from 3, 4.6 and 9.3
+    ],
+)
+def test_a_shorter_run_is_judged_at_its_own_step(game, steps, score, side, band, printed):
+    write_run("x", game, 1, score, total_timesteps=steps)
+    out = printed("runs", *OFFICIAL)
+    assert row(out, f"x on {game}, at {steps:,} steps: {side} the band") == [f"{score:.1f}", *band]
+    assert "Nikishin" in out
+    assert "(official)" not in out and "middle 90%" not in out
+
+
+@pytest.mark.parametrize(
+    ("game", "flags"),
+    [
+        ("Pong", {"total_timesteps": 9_999}),
+        ("Pong", {"total_timesteps": 100_001}),
+        ("Venture", {"total_timesteps": 20_000}),
+        ("Pong", {"total_timesteps": 20_000, "sticky_actions": True}),
+    ],
+)
+def test_where_there_is_no_band_there_is_no_verdict(game, flags, printed):
+    write_run("x", game, 1, -20, **flags)
+    out = printed("runs", *OFFICIAL)
+    assert "cannot be judged" in out
+    assert " the band |" not in out and "middle 90%" not in out
+
+
+def test_two_lengths_of_one_name_are_kept_apart(printed):
+    write_run("x", "Pong", 1, -20, total_timesteps=20_000)
+    write_run("x", "Pong", 1, 0, total_timesteps=100_000)
+    out = printed("runs", *OFFICIAL)
+    assert row(out, "Pong")[:2] == ["-20.0", "0.0"]
+    assert "x has 1 of 1 runs in the middle 90% of SPR" in out
+    assert "x (20,000 steps) has 0 of 1" not in out
+
+
+def test_an_unfinished_run_is_judged_by_its_latest_games(toy_world, printed, monkeypatch):
+    monkeypatch.setattr(report_band, "STEPS", list(range(20, 220, 20)))
+    monkeypatch.setattr(report_band, "RECENT", 21)  # two games of the toy's three
+    with pytest.raises(SystemExit):
+        train("spr", "--learning-starts 70 --total-timesteps 80", each_step=signal_at(65))
+    Path("never began").mkdir()
+    Path("never began/log.txt").touch()
+    out = printed(".", *OFFICIAL)
+    (_, _), (_, second), (_, third) = curve("charts/episodic_return")
+    name = "spr-byol, seed 1, unfinished on Pong, at 60 steps: above the band"
+    assert row(out, name) == [f"{(second + third) / 2:.1f}", "-20.2", "-18.0", "-11.6"]
+    assert "never began is unfinished and left out" in out
+    assert "run is unfinished and left out" in printed(".", "--published", "spr-3")
+
+
+def test_the_docs_pong_run_is_drawn_inside_its_band(printed, figures):
+    out = printed(str(ROOT / "docs/results/spr-barlow-Pong"), *OFFICIAL, "--figures", "figures")
+    name = "spr-barlow on Pong, at 100,000 steps: inside the band"
+    assert row(out, name) == ["-7.4", "-12.2", "1.3", "20.0"]
+
+    (ax,) = figures["atari_curves"].axes
+    band, final = ax.collections
+    (outline,) = band.get_paths()
+    assert final.get_offsets().tolist() == [[100_000, pytest.approx(-7.4, abs=0.05)]]
+    assert outline.contains_point((99_999, -7.4)) and not outline.contains_point((99_999, -13))
+    assert outline.contains_points(ax.lines[0].get_xydata()[5:]).all()
+    assert not figures["atari_srank_encoder"].axes[0].collections

@@ -1,0 +1,97 @@
+"""The report's figures for a paper: any tag, a grid's flag, the IQM by step, and a chosen size."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from made_up_runs import row, write_dmc, write_run
+from matplotlib.text import Text
+from PIL import Image
+from torch.utils.tensorboard import SummaryWriter
+
+
+def log(folder, curves):
+    with SummaryWriter(folder) as writer:
+        for tag, points in curves.items():
+            for step, value in points.items():
+                writer.add_scalar(tag, value, step)
+
+
+def lines_of(figure):
+    return [line.get_xydata() for line in figure.axes[0].lines]
+
+
+def test_any_logged_tag_by_name(printed, figures):
+    for seed in 0, 1:
+        write_run("x", "Pong", seed, 0)
+        log(f"runs/{seed:03}", {"losses/my.own": {100: 4 + 2 * seed, 200: 1}, "losses/rl": {9: 9}})
+    printed("runs", "--figures", "figures", "--tags", "losses/my.own")
+    assert lines_of(figures["atari_losses_my_own"])[0].tolist() == [[100, 5], [200, 1]]
+    with pytest.raises(SystemExit, match=r"logged losses/myXown; .*'losses/my.own', 'losses/rl'"):
+        printed("runs", "--figures", "figures", "--tags", "losses/myXown")
+
+
+def test_the_iqm_against_a_grids_flag(printed, figures):
+    for name, score in {"a,w=1e-1": 300, "a,w=1e-3": 100, "a,w=0.01": 200, "b,w=0.01": 50}.items():
+        write_dmc(f"{name},jumps=3", {"cheetah-run": [0, score, score, 1000]})
+    printed("runs", "--figures", "figures", "--against", "w")
+    figure = figures["dmc_against_w"]
+    first, second = lines_of(figure)
+    np.testing.assert_allclose(first, [[0.001, 0.1], [0.01, 0.2], [0.1, 0.3]])
+    np.testing.assert_allclose(second, [[0.01, 0.05]])
+    assert [text.get_text() for text in figure.legends[0].texts] == ["a,jumps=3", "b,jumps=3"]
+    assert figure.axes[0].get_xscale() == "log"
+    with pytest.raises(SystemExit, match="no agent's name has ,tau= in it"):
+        printed("runs", "--figures", "figures", "--against", "tau")
+
+
+def test_the_iqm_by_step_takes_the_steps_that_every_run_has(printed, figures):
+    write_dmc("x", {"cheetah-run": [0, 200, 400, 1000]})
+    for run, score in enumerate([0, 200, 400, 1000]):
+        log(f"runs/{run:03}", {"eval/episodic_return": {10: score / 2, 11 + run: 0, 20: score}})
+    printed("runs", "--figures", "figures")
+    np.testing.assert_allclose(lines_of(figures["dmc_iqm_by_step"])[0], [[10, 0.15], [20, 0.3]])
+
+
+def test_at_a_chosen_size_no_text_is_cut_off(printed, figures):
+    for i in range(4):
+        write_dmc(f"sac-playvirtual,learning-rate=1e-{i}", {"cheetah-run": [i, 500]})
+    for folder in Path("runs").iterdir():
+        log(folder, {"eval/episodic_return": {10: 1, 20: 2}})
+    printed("runs", "--figures", "figures", "--size", "3.25", "2.4", "--against", "learning-rate")
+    assert len(figures) == 6
+    for name, figure in figures.items():
+        assert b"/MediaBox [ 0 0 234 172.8 ]" in Path(f"figures/{name}.pdf").read_bytes()
+        with Image.open(f"figures/{name}.png") as image:
+            ink = np.array(image.convert("L")) < 200
+        assert not (ink[[0, -1]].any() or ink[:, [0, -1]].any()), name
+        figure.draw_without_rendering()  # at the PNG's resolution again
+        for text in figure.findobj(Text):
+            if "sac-" in text.get_text() or "score" in text.get_text():
+                box = text.get_window_extent(dpi=figure.dpi)
+                assert 0 <= box.x0 < box.x1 <= figure.bbox.width + 1, (name, text)
+
+
+def test_latex_tables_have_labels_and_whole_captions(printed):
+    for name in "a", "b":
+        write_run(name, "Pong", 1, 0)
+    out = printed("runs", "--format", "latex")
+    labels = re.findall(r"\\caption\{.*\}\n\\label\{(.*)\}", out)
+    assert labels == ["tab:atari-scores", "tab:atari-aggregates", "tab:atari-improvement"]
+    assert "Human-normalised scores on the one game that all methods have, with 95\\%" in out
+
+
+def test_the_second_papers_own_errors_times_and_iqms(printed):
+    out = printed("--published", "tov-1")
+    assert row(out, "MsPacman") == [
+        "305.7 ± 71.0",
+        "801.9 ± 523.9",
+        "778.0 ± 324.0",
+        "627.0 ± 284.0",
+    ]
+    assert "4:56.33, 3:22.4, 3:10.2 and 3:12.8" in out
+    out = printed("--published", "tov-9")
+    assert row(out, "Venture") == ["4.0 ± 28.0", "76.0 ± 152.4"]
+    assert [row(out, f"{x} (paper)")[2] for x in ("ViT", "ViT+TOV-VICReg")] == ["0.017", "0.019"]
+    assert row(printed("--published", "tov-2"), "Pong") == ["-19.3", "-18.6 ± 4.4"]
