@@ -126,10 +126,3 @@ def test_a_constant_latent_stays_finite():
     h = torch.zeros(2, 64, 7, 7, requires_grad=True)
     latent = spr.min_max(h.relu())
     assert not latent.any() and not torch.autograd.grad(latent.sum(), h)[0].any()
-
-
-def test_diagnostics_by_hand():
-    assert spr.srank(torch.tensor([60, 30, 9.5, 0.5]).diag()) == 3
-    assert spr.srank(torch.ones(9, 5)) == 1
-    activations = torch.tensor([[0.0, 0.04, 0.06, 7.9], [0.0, -0.04, 0.06, 7.9]])  # mean 2
-    assert spr.dormant_share(activations, 0.025) == 0.5

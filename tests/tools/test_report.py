@@ -61,6 +61,26 @@ def test_the_bootstrap_resamples_within_games_and_is_seeded():
     assert np.array_equal(first, again)
 
 
+def test_the_interval_leaves_out_2_and_a_half_percent_at_each_end():
+    """The number of ones in a resample is binomial."""
+    for runs, interval in [
+        ([0, 0, 1], (0, 1)),  # all ones has a chance of 3.7%, so 90% would end at 2 / 3
+        ([0, 0, 0, 1, 1, 1], (1 / 6, 5 / 6)),  # and here of 1.6%, so 99% would end at 1
+    ]:
+        found = statistics.estimate(statistics.aggregates, [np.array(runs, dtype=float)])
+        assert (found.low[0], found.high[0]) == pytest.approx(interval)
+
+
+def test_a_game_is_above_human_by_its_mean(printed):
+    """Humans score 14.6 on Pong, 30.5 on Breakout and 29.6 on Freeway."""
+    scores = {"Pong": [0, 0, 20], "Breakout": [0, 0, 93], "Freeway": [0, 0, 30]}
+    for game, runs in scores.items():
+        for seed, score in enumerate(runs):
+            write_run("x", game, seed, score)
+    (line,) = re.findall(r"(?m)^\| x \|.*", printed("runs"))
+    assert line.endswith("| 1 |")  # by its best run it would be 3, and by its median 0
+
+
 def test_missing_games_uneven_seeds_and_single_seeds_are_named(printed):
     write_dmc("x", {"cheetah-run": [100] * 6, "finger-spin": [500, 500], "walker-walk": [9] * 6})
     write_dmc("a|b", {"cheetah-run": [100], "finger-spin": [200]})
