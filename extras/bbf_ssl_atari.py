@@ -231,9 +231,11 @@ class Args:
     def __post_init__(self) -> None:
         recipe = AGENTS[self.agent]
         variant = self.variant
+        if self.replay_ratio is None:
+            self.replay_ratio = recipe.replay_ratio
+        require(self, "replay_ratio", least=1)
         defaults = {
-            "replay_ratio": recipe.replay_ratio,
-            "reset_interval": RESET_UPDATES // (self.replay_ratio or recipe.replay_ratio),
+            "reset_interval": RESET_UPDATES // self.replay_ratio,
             "batch_size": BATCH_SIZE * variant.batches,
             "weight_decay": recipe.weight_decay * variant.batches,
             "tau": TAU * variant.batches,
@@ -1160,7 +1162,7 @@ def check_args(args: Any) -> None:
     require(args, "ssl_weight", "barlow_lambda", "covariance_weight", least=0)
     require(args, "gamma", least=0, most=0.999999)
     require(args, "learning_rate", "tau", least=1e-12, most=1)
-    require(args, "replay_ratio", "reset_interval", "n_step", "jumps", "checkpoint_every", least=1)
+    require(args, "reset_interval", "n_step", "jumps", "checkpoint_every", least=1)
     require(args, "eval_episodes", "eval_every", "eval_max_frames", least=1)
     require(args, "width", least=1, most=32)
     require(args, "hidden", least=1, most=16_384)

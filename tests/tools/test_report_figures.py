@@ -28,6 +28,11 @@ def test_any_logged_tag_by_name(printed, figures):
         log(f"runs/{seed:03}", {"losses/my.own": {100: 4 + 2 * seed, 200: 1}, "losses/rl": {9: 9}})
     printed("runs", "--figures", "figures", "--tags", "losses/my.own")
     assert lines_of(figures["atari_losses_my_own"])[0].tolist() == [[100, 5], [200, 1]]
+    (band,) = figures["atari_losses_my_own"].axes[0].collections
+    assert {y for x, y in band.get_paths()[0].vertices if x == 100} == {
+        4,
+        6,
+    }  # a standard error of 1
     with pytest.raises(SystemExit, match=r"logged losses/myXown; .*'losses/my.own', 'losses/rl'"):
         printed("runs", "--figures", "figures", "--tags", "losses/myXown")
 

@@ -2,10 +2,12 @@
 
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from short_runs import SCRIPTS, bbf, curve, pretrain, results, signal_at, spr, train
+from short_runs import SCRIPTS, bbf, curve, parse, pretrain, probe, results, signal_at, spr, train
+from spies import Spy
 
 # Eight states, whose first three features are orthogonal and equally large. The rest are 0.
 FEATURES = torch.eye(8) * (torch.arange(8) < 3)
@@ -92,3 +94,37 @@ def test_seconds_add_up_over_a_runs_starts_and_speed_leaves_out_the_pause(toy_wo
     train("probe", each_step=four_seconds)
     assert results()["seconds"] == 40
     assert curve("charts/SPS") == [(10, 0.25)]
+
+
+@pytest.mark.parametrize("name", ["spr", "bbf"])
+def test_diagnostics_come_every_10_000_steps_and_at_the_end(name, toy_world, monkeypatch):
+    """The loop is shown only the steps that end a thousand, and takes no update."""
+    script = SCRIPTS[name]
+
+    def every_thousandth(run, total, *_, **__):
+        run.total = total
+        for run.step in range(1000, total + 1, 1000):
+            yield 0
+
+    monkeypatch.setattr(script.Run, "steps", every_thousandth)
+    monkeypatch.setattr(script.Run, "bar", mock.Mock(), raising=False)
+    Spy(monkeypatch).watch(script, "diagnose", stub=lambda _: {"diagnostics/any": 1})
+    train(name, "--total-timesteps 25000")
+    assert [step for step, _ in curve("diagnostics/any")] == [10_000, 20_000, 25_000]
+
+
+def test_the_probes_baselines():
+    """Action 0 is the commonest in training, and a quarter of the test set."""
+    test_labels = (torch.arange(8000) % 4 > 0).long()
+    data = SimpleNamespace(labels=torch.cat([torch.zeros(20).long(), test_labels]))
+    agent = SimpleNamespace(
+        encode=lambda data, rows: torch.eye(2)[data.labels[rows]],
+        logits=lambda features: features,
+        linear=torch.nn.Linear(2, 2),
+    )
+    # A class of share p, guessed with chance q, has an F1 of 2pq / (p + q) and a weight of p.
+    assert probe.score(agent, data, parse("probe")) == {
+        "f1": 1,
+        "f1_majority": pytest.approx(0.25 * 0.4),
+        "f1_random": pytest.approx(0.25 / 3 + 0.75 * 0.6, abs=0.02),
+    }

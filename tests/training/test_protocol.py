@@ -97,6 +97,13 @@ def test_the_optimisers(name, toy_world):
         assert {key: group[key] for key in settings} == settings
 
 
+@pytest.mark.parametrize(("name", "sigma"), [("spr", 0.5), ("rainbow", 0.1)])
+def test_the_first_noise(name, sigma):
+    layer = SCRIPTS[name].NoisyLinear(16, 4)
+    assert layer.weight_sigma.unique().item() == pytest.approx(sigma / 4)
+    assert layer.bias_sigma.unique().item() == pytest.approx(sigma / 2)
+
+
 def test_spr_clips_the_q_network_and_the_transition_model_apart_and_not_the_predictor(toy_world):
     agent = train("spr", "--total-timesteps 26 --ssl-weight 1e6").agent
     online, transition, predictor = (
