@@ -25,7 +25,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 SCORES = "charts/episodic_return"
 LAYERS = ("encoder", "value", "advantage")
 PONG_RUN = {"ssl": "barlow", "env_id": "PongNoFrameskip-v4", "total_timesteps": WHOLE_RUN}
-BREAKOUT_RUN = {"env_id": "BreakoutNoFrameskip-v4", "total_timesteps": 20_000}
+BREAKOUT_RUN = {"env_id": "BreakoutNoFrameskip-v4"}
 GIF_FRAMES = 400  # the game's first 27 seconds
 
 
@@ -43,7 +43,7 @@ def take_in(run: Path, wanted: dict[str, Any], name: str) -> None:
     lines = []  # one for each curve
     for tag, points in curves.items():
         lines.append(f' "{tag}": {json.dumps([[int(step), round(x, 4)] for step, x in points.T])}')
-    folder = DOCS / "results" / name.format(**args)
+    folder = DOCS / "results" / name.format(**args, thousands=args["total_timesteps"] // 1000)
     folder.mkdir(exist_ok=True)
     shutil.copyfile(run / "results.json", folder / "results.json")
     (folder / "curves.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -68,17 +68,19 @@ def draw_in_band(folders: list[Path], game: str, episodes: int, path: Path) -> N
     ax = figure.subplots()
     legend = draw_band(ax, game)
     legend["random play"] = ax.axhline(RANDOM_AND_HUMAN[game][0], color="0.4", ls=":", lw=1)
+    longest = 0
     for i, folder in enumerate(folders):
         results = json.loads((folder / "results.json").read_bytes())
         steps = results["args"]["total_timesteps"]
+        longest = max(longest, steps)
         score = np.mean(results["returns"])
         (line,) = ax.plot(*smoothed(read_events(folder)[SCORES], episodes), color=f"C{i}", lw=1.3)
         star = ax.scatter(steps, score, 130, f"C{i}", marker="*", edgecolor="black", zorder=3)
         name = f"ours, --ssl {results['args']['ssl']}: training games; {score:.1f} in evaluation"
         legend[name] = (line, star)
-    tidy(ax, steps, title=f"{game}, one seed", ylabel="Score")
+    tidy(ax, longest, title=f"{game}, one seed", ylabel="Score")
     ax.legend(legend.values(), legend, frameon=False, fontsize=8, loc="upper left")
-    if steps < WHOLE_RUN:  # the band goes on, out of sight
+    if longest < WHOLE_RUN:  # the band goes on, out of sight
         ax.set_ylim(0, 20)
     figure.savefig(path)
 
@@ -100,7 +102,7 @@ def main(pong: Path | None = None, breakout: Path | None = None) -> None:
 
     Args:
         pong: a finished run of SPR-Barlow on Pong, to replace the docs' own; its video.gif too
-        breakout: a finished run of 20,000 steps of Breakout, to stand for its --ssl
+        breakout: a finished short run of Breakout, to stand for its --ssl and length
     """
     figures = DOCS / "figures"
     if pong:
@@ -108,10 +110,10 @@ def main(pong: Path | None = None, breakout: Path | None = None) -> None:
     if pong and (pong / "video.gif").exists():
         shorten_video(pong / "video.gif", figures / "pong.gif")
     if breakout:
-        take_in(breakout, BREAKOUT_RUN, "spr-{ssl}-Breakout-20k")
+        take_in(breakout, BREAKOUT_RUN, "spr-{ssl}-Breakout-{thousands}k")
 
     pong_folder = DOCS / "results/spr-barlow-Pong"
-    breakout_folders = sorted(DOCS.glob("results/spr-*-Breakout-20k"))
+    breakout_folders = sorted(DOCS.glob("results/spr-*-Breakout-*"))
     draw_in_band([pong_folder], "Pong", episodes=3, path=figures / "pong.png")
     draw_in_band(breakout_folders, "Breakout", episodes=10, path=figures / "breakout.png")
     draw_diagnostics(pong_folder, figures / "pong_diagnostics.png")

@@ -68,6 +68,7 @@ def test_a_finished_run(name, capsys):
     assert capsys.readouterr().out.endswith("Run folder: run\n")
 
     page = (ROOT / "docs/scripts" / f"{first['script']}.md").read_text()
+    page += (ROOT / "docs/runs.md").read_text()  # the common tags
     tags = events().Tags()
     assert "hyperparameters/text_summary" in tags["tensors"]
     for tag in tags["scalars"] + tags["images"]:
