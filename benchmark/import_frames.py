@@ -1,6 +1,7 @@
 """Converts frames into the DQN Replay layout that pretraining and the probe read.
 
 python benchmark/import_frames.py atari_episodes_ordered/Pong --out data
+
 python benchmark/import_frames.py recordings --name MyRobot --every 4
 
 A source is a file, or a folder that is searched: RL Unplugged's shards, a Minari dataset,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from report_curves import read_events
 from report_formats import Markdown, Number
-from report_games import PUBLISHED, WHOLE_RUN, game_of
+from report_games import PUBLISHED, RANDOM_AND_HUMAN, WHOLE_RUN, game_of
 from report_methods import Method
 
 CURVES = PUBLISHED["spr_curves"]
@@ -100,6 +100,11 @@ def print_on_track(methods: list[Method], out: Markdown) -> None:
             elif band := band_at(game, method.steps):
                 numbers = [Number(x, digits=1) for x in (median(scores), *band)]
                 rows.append((f"{name}: {band.side(median(scores))} the band", numbers))
+                random, _ = RANDOM_AND_HUMAN[game]
+                if band.side(random) == band.side(median(scores)) == "inside":
+                    notes.append(
+                        f"{name}, may not have learnt: random play, at {random}, is inside too."
+                    )
             else:
                 span = f"from {STEPS[0]:,} to {STEPS[-1]:,} steps of the 26 Atari 100k games"
                 notes.append(f"{name}, cannot be judged: the band runs {span}.")

@@ -24,6 +24,7 @@ def test_a_shorter_run_is_judged_at_its_own_step(game, steps, score, side, band,
     out = printed("runs", *OFFICIAL)
     assert row(out, f"x on {game}, at {steps:,} steps: {side} the band") == [f"{score:.1f}", *band]
     assert "Nikishin" in out
+    assert ("random play, at -20.7, is inside" in out) == (game == "Pong" and side == "inside")
     assert "(official)" not in out and "middle 90%" not in out
 
 
