@@ -5,7 +5,7 @@
 #     "tqdm", "tyro>=1.0.16",
 # ]
 # ///
-"""SAC from pixels on DMControl 100k, with SPR, PlayVirtual, Barlow Twins or VICReg.
+"""SAC from pixels on DMControl 100k, with PlayVirtual or a choice of self-supervised loss.
 
 SAC learns from random crops. A forward model rolls the encoder's latent K steps ahead, and a
 self-supervised loss pulls each prediction toward the target encoding of what really came next.
@@ -121,7 +121,7 @@ ENCODER_TAU = 0.05  # and the target encoder and projector
 
 @dataclass
 class Args:
-    """SAC from pixels on DMControl 100k, with SPR, PlayVirtual, Barlow Twins or VICReg."""
+    """SAC from pixels on DMControl 100k, with PlayVirtual or a choice of self-supervised loss."""
 
     ssl: Literal[tuple(VARIANTS)] = "byol"  # type: ignore[valid-type]
     """the variant (Table 4); byol is SPR"""
@@ -312,7 +312,7 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
 # --- Two more families, which the paper does not try ---
 
 TEMPERATURE = 0.1  # of InfoNCE; the value is ours
-SIGREG_LAMBDA = 0.02  # these three are LeJEPA's
+SIGREG_LAMBDA = 0.02  # the statistic's share of the loss; these three are LeJEPA's
 DIRECTIONS = 256  # drawn anew in each update
 KNOTS = 17  # of the integral, from t = 0 to 3
 
@@ -326,10 +326,10 @@ def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
 
 
 def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
-    """How unlike a standard normal z is along directions [D, M], by characteristic functions."""
+    """How unlike a standard normal z is along P directions [D, P], by characteristic functions."""
     t = torch.linspace(0, 3, KNOTS, device=z.device)
     normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
-    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, M, KNOTS]
+    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, P, KNOTS]
     n = mask.sum(dim=-1).clamp(min=1)
     share = (mask / n[..., None])[..., None, None]
     real = (share * angles.cos()).sum(dim=-3)

@@ -75,7 +75,8 @@ class Variant(NamedTuple):
 
 
 # SPR's code replays 64 samples a step, so appendix H's batch of 64 means one update a step.
-# High's covariance and the weights other than BYOL's are ours: they match its first gradient.
+# The weights other than BYOL's are ours: the encoder's first gradient is about as large as BYOL's.
+# High's covariance weight of 10 is ours too.
 # fmt: off
 VARIANTS = {
     #                     objective  masked weighted batch updates weight covariance
@@ -317,7 +318,7 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
 # --- Two more families, which the paper does not try ---
 
 TEMPERATURE = 0.1  # of InfoNCE; the value is ours
-SIGREG_LAMBDA = 0.02  # these three are LeJEPA's
+SIGREG_LAMBDA = 0.02  # the statistic's share of the loss; these three are LeJEPA's
 DIRECTIONS = 256  # drawn anew in each update
 KNOTS = 17  # of the integral, from t = 0 to 3
 
@@ -331,10 +332,10 @@ def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
 
 
 def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
-    """How unlike a standard normal z is along directions [D, M], by characteristic functions."""
+    """How unlike a standard normal z is along P directions [D, P], by characteristic functions."""
     t = torch.linspace(0, 3, KNOTS, device=z.device)
     normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
-    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, M, KNOTS]
+    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, P, KNOTS]
     n = mask.sum(dim=-1).clamp(min=1)
     share = (mask / n[..., None])[..., None, None]
     real = (share * angles.cos()).sum(dim=-3)

@@ -92,7 +92,7 @@ AGENTS = {
     "bbf":    Recipe("impala", 4,    2048,  2,    0.5,   (10, 3),  (0.97, 0.997), 0.1),
     "sr-spr": Recipe("nature", 1,    512,   8,    0.8,   (10, 10), (0.99, 0.99),  0.0),
 }
-# The weights other than BYOL's are ours: they give the encoder BYOL's first gradient on Pong.
+# The weights other than BYOL's are ours: the encoder's first gradient is about as large as BYOL's.
 VARIANTS = {
     #                     objective  masked weighted batches SSL weight in BBF, SR-SPR
     "byol":       Variant("byol",    True,  True,    1,      5.0,  5.0),  # the official agents
@@ -297,7 +297,9 @@ def annealed(args: Args, progress: Tensor) -> tuple[Tensor, Tensor]:
         return start * (end / start) ** progress.clamp(max=1)
 
     first, last = AGENTS[args.agent].gamma if args.gamma is None else (args.gamma, args.gamma)
-    return between(*args.n_steps).round().long(), (1 - between(1 - first, 1 - last)).float()
+    gamma = 1 - between(1 - first, 1 - last)
+    n = between(*args.n_steps).round()
+    return n.long(), gamma.float()
 
 
 def exploration(step: int, learning_starts: int) -> float:
@@ -408,7 +410,7 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
 # --- Two more families, which the paper does not try ---
 
 TEMPERATURE = 0.1  # of InfoNCE; the value is ours
-SIGREG_LAMBDA = 0.02  # these three are LeJEPA's
+SIGREG_LAMBDA = 0.02  # the statistic's share of the loss; these three are LeJEPA's
 DIRECTIONS = 256  # drawn anew in each update
 KNOTS = 17  # of the integral, from t = 0 to 3
 
@@ -422,10 +424,10 @@ def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
 
 
 def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
-    """How unlike a standard normal z is along directions [D, M], by characteristic functions."""
+    """How unlike a standard normal z is along P directions [D, P], by characteristic functions."""
     t = torch.linspace(0, 3, KNOTS, device=z.device)
     normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
-    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, M, KNOTS]
+    angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, P, KNOTS]
     n = mask.sum(dim=-1).clamp(min=1)
     share = (mask / n[..., None])[..., None, None]
     real = (share * angles.cos()).sum(dim=-3)
@@ -663,7 +665,8 @@ class ReplayBuffer(nn.Module):
         terminals_so_far = dones.cumsum(dim=1)
 
         # The n-step return includes a terminal step's reward, and nothing after it.
-        alive = terminals_so_far - dones == 0
+        terminals_before = terminals_so_far - dones
+        alive = terminals_before == 0
         returns = (self.rewards[future] * gamma**t * alive * (t < n)).sum(dim=1)
         next_time = n - 1 if self.args.early_bootstrap else n
         bootstraps = (dones * (t < next_time)).sum(dim=1) == 0
@@ -857,7 +860,7 @@ class Agent(nn.Module):
         self.target.reset(shrink)  # from its own weights, and with a draw of its own
         shrink_and_perturb(self.transition, shrink)
         shrink_and_perturb(self.predictor, shrink=0)
-        self.load_state_dict(self.added_at_first, strict=False)
+        self.load_state_dict(self.added_at_first, strict=False)  # your own heads
         for state in self.optimizer.state.values():  # Adam's moments and its count
             for value in state.values():
                 value.zero_()

@@ -143,21 +143,6 @@ def test_epsilon_falls_once_and_the_agents_action_is_played(spy):
     assert [x for _, x in curve("charts/epsilon")] == pytest.approx([1, 1, 0.505, 0.005, 0])
 
 
-def test_the_seed_reaches_the_game_the_networks_and_the_exploration(spy):
-    spy.skip_updates(bbf)
-    resets = spy.watch(toys.SideGame, "reset")
-    moves = spy.watch(toys.SideGame, "step")
-    weights = []
-    actions = []
-    for seed in 7, 8:
-        resets.clear()
-        moves.clear()
-        weights.append(spy.train("bbf", f"--seed {seed}", folder=f"run{seed}").initial)
-        actions.append([move.action for move in moves[:25]])
-        assert resets[0].seed == seed
-    assert all_differ(weights) and all_differ(actions)
-
-
 def test_the_target_network_acts_and_is_what_a_finished_run_evaluates(spy):
     passes = spy.watch(bbf.QNetwork, "forward")
     spy.skip_updates(bbf)

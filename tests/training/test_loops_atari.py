@@ -124,7 +124,7 @@ def test_a_game_goes_on_after_a_lost_life_unless_asked(name, flags, ends, spy):
     assert curve("charts/episodic_length") == [(end, ends[0]) for end in ends]
 
 
-@both_scripts
+@pytest.mark.parametrize("name", ["spr", "rainbow", "bbf"])
 def test_the_seed_reaches_the_first_game_the_networks_and_the_early_actions(name, spy):
     spy.skip_updates(SCRIPTS[name])
     resets = spy.watch(toys.SideGame, "reset")
