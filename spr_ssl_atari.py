@@ -75,8 +75,8 @@ class Variant(NamedTuple):
 
 
 # SPR's code replays 64 samples a step, so appendix H's batch of 64 means one update a step.
-# The weights other than BYOL's are ours: the encoder's first gradient is about as large as BYOL's.
-# High's covariance weight of 10 is ours too.
+# The weights other than BYOL's are ours. Each keeps gradients/ssl between 0.1 and 1 times
+# gradients/rl on Breakout, as BYOL's does. VICReg-High's covariance weight of 10 is ours too.
 # fmt: off
 VARIANTS = {
     #                     objective  masked weighted batch updates weight covariance
@@ -85,12 +85,12 @@ VARIANTS = {
     "naked-non":  Variant("byol",    True,  False,   32,   2,      5.0),         # SPR-Naked+Non
     "naked-prio": Variant("byol",    False, True,    32,   2,      5.0),         # SPR-Naked+Prio
     "barlow":     Variant("barlow",  False, False,   64,   1,      1e-3),        # SPR-Barlow
-    "vicreg":     Variant("vicreg",  False, False,   64,   1,      1.0,   10.0), # SPR-VICReg-High
-    "vicreg-low": Variant("vicreg",  False, False,   64,   1,      1.0,   1.0),  # SPR-VICReg-Low
+    "vicreg":     Variant("vicreg",  False, False,   64,   1,      0.01,  10.0), # SPR-VICReg-High
+    "vicreg-low": Variant("vicreg",  False, False,   64,   1,      0.01,  1.0),  # SPR-VICReg-Low
     "barlow-non": Variant("barlow",  True,  False,   64,   1,      1e-3),        # Table 2
-    "vicreg-non": Variant("vicreg",  True,  False,   64,   1,      1.0,   10.0), # Table 2
-    "infonce":    Variant("infonce", False, False,   64,   1,      9.0),         # ours
-    "sigreg":     Variant("sigreg",  False, False,   64,   1,      14.0),        # ours
+    "vicreg-non": Variant("vicreg",  True,  False,   64,   1,      0.01,  10.0), # Table 2
+    "infonce":    Variant("infonce", False, False,   64,   1,      0.03),        # ours
+    "sigreg":     Variant("sigreg",  False, False,   64,   1,      0.3),         # ours
     "none":       Variant("none",    False, False,   32,   2,      0.0),         # Rainbow alone
 }
 # fmt: on
@@ -763,6 +763,7 @@ def main(args: Args | None = None) -> None:
     act = Graphed(agent.act, device, args.cudagraphs)
     add = Graphed(replay.add, device, args.cudagraphs)
     update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
+    gradients = Graphed(partial(measure_gradients, agent, replay), device, args.cudagraphs)
 
     with open_run(args, args.env_id, "model.pt", device) as run:
         resume(run, agent, game, replay, add)
@@ -792,6 +793,9 @@ def main(args: Args | None = None) -> None:
             run.log(episode)
             if run.every(100) and losses:
                 run.log(losses | replay_metrics(agent, replay))
+            if run.every(250) and losses:
+                with torch.random.fork_rng([device] if run.gpu else []):  # training's draws stay
+                    run.log(gradients(beta))
             if run.every(10_000):  # as in Figures 4 to 6
                 run.log(diagnose(agent.online, replay, args.dormant_threshold))
             if args.eval_every and run.every(args.eval_every) and run.step < total:
@@ -989,6 +993,25 @@ def replay_metrics(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
     agent.train()
     q = q_values(log_p, agent.atoms).amax(dim=1).mean()
     return {"losses/q_values": q, "charts/max_priority": replay.priorities.max()}
+
+
+def measure_gradients(agent: Agent, replay: ReplayBuffer, beta: Tensor) -> dict[str, Tensor]:
+    """The gradients' norms on a fresh batch, which is not learned from."""
+    losses, _ = agent.loss(replay, replay.batch(replay.draw(agent.args.batch_size), beta))
+    return gradient_norms(agent, losses)
+
+
+def gradient_norms(agent: Agent, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    """How hard each weighted term of the loss pulls on the encoder: the norm of its gradient."""
+    terms = {"gradients/rl": losses["rl"]}
+    if "ssl" in losses:
+        terms["gradients/ssl"] = agent.args.ssl_weight * losses["ssl"]
+    encoder = [p for p in agent.online.encoder.parameters() if p.requires_grad]
+    norms = {}
+    for tag, term in terms.items():
+        gradients = torch.autograd.grad(term, encoder, retain_graph=True, materialize_grads=True)
+        norms[tag] = nn.utils.get_total_norm(gradients)
+    return norms
 
 
 def srank(features: Tensor) -> Tensor:

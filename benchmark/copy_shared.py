@@ -23,7 +23,7 @@ SCRIPTS = (
 # Each script has its own version of these. Any other deliberate difference gets another name.
 OWN = {"Args", "Agent", "main", "STACK", "Variant", "VARIANTS"}
 OWN |= {"Batch", "ReplayBuffer", "Dataset", "QNetwork", "check_args", "NOISE_SIGMA"}
-OWN |= {"FREE_FLAGS", "diagnose"}
+OWN |= {"FREE_FLAGS", "diagnose", "measure_gradients"}
 # One script has its own version of each of these.
 OWN |= {"rainbow_vit_atari.Game"}  # --restart-on-life-loss
 OWN |= {"bbf_ssl_atari.start_game", "bbf_ssl_atari.evaluate"}  # a lost life clears the stack

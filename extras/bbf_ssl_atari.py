@@ -92,7 +92,7 @@ AGENTS = {
     "bbf":    Recipe("impala", 4,    2048,  2,    0.5,   (10, 3),  (0.97, 0.997), 0.1),
     "sr-spr": Recipe("nature", 1,    512,   8,    0.8,   (10, 10), (0.99, 0.99),  0.0),
 }
-# The weights other than BYOL's are ours: the encoder's first gradient is about as large as BYOL's.
+# The weights other than BYOL's are ours, and untested: they are scaled from those that suit SPR.
 VARIANTS = {
     #                     objective  masked weighted batches SSL weight in BBF, SR-SPR
     "byol":       Variant("byol",    True,  True,    1,      5.0,  5.0),  # the official agents
@@ -100,9 +100,9 @@ VARIANTS = {
     "naked-non":  Variant("byol",    True,  False,   1,      5.0,  5.0),
     "naked-prio": Variant("byol",    False, True,    1,      5.0,  5.0),
     "barlow":     Variant("barlow",  False, False,   2,      1e-4, 1.5e-3),
-    "vicreg":     Variant("vicreg",  False, False,   2,      0.4,  0.2),  # VICReg-High
-    "infonce":    Variant("infonce", False, False,   2,      14.0, 7.0),
-    "sigreg":     Variant("sigreg",  False, False,   2,      4.0,  5.0),
+    "vicreg":     Variant("vicreg",  False, False,   2,      4e-3, 2e-3),  # VICReg-High
+    "infonce":    Variant("infonce", False, False,   2,      0.05, 0.02),
+    "sigreg":     Variant("sigreg",  False, False,   2,      0.09, 0.1),
     "none":       Variant("none",    False, False,   1,      0.0,  0.0),
 }
 # fmt: on
@@ -882,6 +882,7 @@ def main(args: Args | None = None) -> None:
     act = Graphed(agent.act, device, args.cudagraphs)
     add = Graphed(replay.add, device, args.cudagraphs)
     update = Graphed(partial(agent.update, replay), device, args.cudagraphs)
+    gradients = Graphed(partial(measure_gradients, agent, replay), device, args.cudagraphs)
 
     with open_run(args, args.env_id, "model.pt", device) as run:
         resume(run, agent, game, replay, add)
@@ -917,6 +918,9 @@ def main(args: Args | None = None) -> None:
                 run.log({"charts/epsilon": epsilon})
             if run.every(100) and losses:
                 run.log(losses | replay_metrics(agent, replay))
+            if run.every(250) and losses:
+                with torch.random.fork_rng([device] if run.gpu else []):  # training's draws stay
+                    run.log(gradients())
             if run.every(10_000):  # as in Figures 4 to 6 of Cagatan and Akgun
                 run.log(diagnose(agent.online, replay, args.dormant_threshold))
             if args.eval_every and run.every(args.eval_every) and run.step < total:
@@ -1120,6 +1124,27 @@ def replay_metrics(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
     agent.train()
     q = q_values(log_p, agent.atoms).amax(dim=1).mean()
     return {"losses/q_values": q, "charts/max_priority": replay.priorities.max()}
+
+
+def measure_gradients(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
+    """The gradients' norms on a fresh batch, which is not learned from."""
+    args = agent.args
+    n, gamma = annealed(args, agent.updates * args.variant.batches / ANNEALING_UPDATES)
+    losses, _ = agent.loss(replay, replay.batch(replay.draw(args.batch_size), n, gamma))
+    return gradient_norms(agent, losses)
+
+
+def gradient_norms(agent: Agent, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    """How hard each weighted term of the loss pulls on the encoder: the norm of its gradient."""
+    terms = {"gradients/rl": losses["rl"]}
+    if "ssl" in losses:
+        terms["gradients/ssl"] = agent.args.ssl_weight * losses["ssl"]
+    encoder = [p for p in agent.online.encoder.parameters() if p.requires_grad]
+    norms = {}
+    for tag, term in terms.items():
+        gradients = torch.autograd.grad(term, encoder, retain_graph=True, materialize_grads=True)
+        norms[tag] = nn.utils.get_total_norm(gradients)
+    return norms
 
 
 def srank(features: Tensor) -> Tensor:

@@ -5,7 +5,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from short_runs import SCRIPTS, SMALL_VIT, flatten, pretrain, results, signal_at, train
+from short_runs import (
+    SCRIPTS,
+    SMALL_VIT,
+    curve,
+    flatten,
+    measure_gradients_every,
+    pretrain,
+    results,
+    signal_at,
+    train,
+)
 
 pytestmark = pytest.mark.cuda
 CASES = [  # a few dozen updates each, and the step at which to stop halfway
@@ -57,6 +67,21 @@ def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_wor
     travelled = (flatten(eager.agent) - eager.initial).norm()
     for run in graphed, resumed:
         assert (flatten(run.agent) - flatten(eager.agent)).norm() < 0.01 * travelled
+
+
+@pytest.mark.parametrize("compile", ["--no-compile", "--compile"])
+@pytest.mark.parametrize("name", ["spr", "bbf"])
+def test_a_graph_of_the_gradients_leaves_training_alone(name, compile, toy_world, monkeypatch):
+    flags = f"--ssl sigreg --total-timesteps 60 {compile}"
+    unmeasured = train(name, flags, "unmeasured")
+    measure_gradients_every(4, name, monkeypatch)
+    train(name, f"{flags} --no-cudagraphs", "eager")
+    graphed = train(name, flags, "graphed")
+
+    travelled = (flatten(unmeasured.agent) - unmeasured.initial).norm()
+    assert (flatten(graphed.agent) - flatten(unmeasured.agent)).norm() < 0.01 * travelled
+    for tag in "gradients/rl", "gradients/ssl":
+        assert dict(curve(tag, "graphed")) == pytest.approx(dict(curve(tag, "eager")), rel=0.05)
 
 
 def test_frames_on_the_host_give_the_same_run(toy_world, monkeypatch):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from short_runs import SCRIPTS, spr, train
+from short_runs import SCRIPTS, measure_gradients_every, spr, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -82,6 +82,7 @@ def run_until_checked(monkeypatch, name, flags, wrap, calls):
             return outputs
 
     monkeypatch.setattr(script, "Graphed", Watched)
+    measure_gradients_every(1, name, monkeypatch)
     with pytest.raises(Checked):
         train(name, flags)
 

@@ -72,6 +72,14 @@ def train(name, flags="", folder="run", each_step=lambda run, agent: None):
     return seen
 
 
+def measure_gradients_every(steps, name, monkeypatch):
+    """SPR and BBF measure every 250 steps, which is longer than a test's whole run."""
+    every = SCRIPTS[name].Run.every
+    monkeypatch.setattr(
+        SCRIPTS[name].Run, "every", lambda run, n: every(run, steps if n == 250 else n)
+    )
+
+
 def signal_at(step, number=signal.SIGTERM):
     return lambda run, _: signal.raise_signal(number) if run.step == step else None
 
