@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.12.1", "filelock>=3.15", "gymnasium>=1.4", "numpy", "opencv-python-headless",
-#     "pillow", "safetensors", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
+#     "ale-py>=0.12.1", "gymnasium>=1.4", "numpy", "opencv-python-headless", "pillow",
+#     "safetensors", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
 # ]
 # ///
 """Data-efficient Rainbow on Atari 100k, with a choice of encoder.
@@ -25,6 +25,7 @@ loop. After it come the game, evaluation, saving data, --pretrained and what eve
 import copy
 import ctypes
 import difflib
+import fcntl
 import gc
 import gzip
 import hashlib
@@ -37,6 +38,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -51,10 +53,9 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, TextIO
 
 import ale_py
-import filelock
 import gymnasium as gym
 import numpy as np
 import torch
@@ -583,7 +584,7 @@ class Agent(nn.Module):
 
 
 def main(args: Args | None = None) -> None:
-    args = args or parse_flags()
+    args = args or tyro.cli(Args)
     device = set_up(args)
     game = Game(make_env(args.env_id, args.sticky), args.seed, args.restart_on_life_loss)
     replay = ReplayBuffer(args, device)
@@ -599,13 +600,14 @@ def main(args: Args | None = None) -> None:
         if args.pretrained:
             pin_pretrained(run, args.pretrained)
         if data:
-            data.resolve().mkdir(parents=True, exist_ok=True)  # now, in case that fails
+            with writing(data):  # now, rather than fail after the training
+                data.resolve().mkdir(parents=True, exist_ok=True)
         resume(run, agent, game, replay, add)
 
         start = args.learning_starts
         total = args.total_timesteps
         losses: dict[str, Tensor] = {}
-        for step in run.steps(total, agent, game=game, replay=replay):
+        for step in run.steps(total, agent, first_update=start, game=game, replay=replay):
             # 1. Choose an action. The noisy layers do the exploring.
             action = int(act(game.obs[None]))
 
@@ -659,7 +661,7 @@ def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
 
 
 def make_eval_envs(env_id: str, count: int, **options: Any) -> gym.vector.VectorEnv:
-    """Copies of make_env's game, with stacked frames. ALE's own preprocessing has 30 no-ops too."""
+    """Copies of make_env's game, with stacked frames. ALE opens each with 0 to 29 no-ops."""
     rom = gym.spec(f"ALE/{game_name(env_id)}-v5").kwargs["game"]
     options |= {"stack_num": STACK, "frameskip": FRAME_SKIP, "num_threads": 1}
     return ale_py.AtariVectorEnv(rom, count, reward_clipping=False, use_fire_reset=False, **options)
@@ -725,7 +727,7 @@ def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Call
             add(*experience)
         replay.load_state_dict(run.saved["replay"])
         run.restore(agent)
-        if run.owes_evaluation:
+        if run.evaluation_pending:
             evaluate_midway(agent, run)
 
 
@@ -745,6 +747,13 @@ def start_game(args: Args, seed: int) -> tuple[gym.vector.VectorEnv, np.ndarray]
     return env, env.reset(seed=seed)[0][0]
 
 
+def step_together(pool: ThreadPoolExecutor, envs: list, actions: np.ndarray) -> list[tuple]:
+    """Steps every emulator. Each thread gets its whole share as one task, since tasks cost time."""
+    shares = np.array_split(range(len(envs)), min(len(envs), torch.get_num_threads()))
+    stepped = pool.map(lambda share: [envs[i].step(actions[i : i + 1]) for i in share], shares)
+    return [step for share in stepped for step in share]
+
+
 def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[str, Any]:
     """Plays whole games side by side. Each has its own emulator, which stops when it is over."""
     rng = np.random.default_rng(args.seed)
@@ -757,7 +766,7 @@ def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[st
         playing = dict(enumerate(first_obs))  # the observation of each game that is not over
         while games := list(playing):
             actions = play(agent, np.stack(list(playing.values())), epsilon, rng)
-            steps = pool.map(lambda i, action: envs[i].step(action), games, actions[:, None])
+            steps = step_together(pool, [envs[i] for i in games], actions)
             for i, (obs, reward, terminated, truncated, _) in zip(games, steps, strict=True):
                 returns[i] += float(reward[0])
                 playing[i] = obs[0]
@@ -769,13 +778,13 @@ def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[st
 
 
 def evaluate_midway(agent: Agent, run: "Run") -> None:
-    """A signal cuts it short. It is then owed, and made up when the run goes on."""
-    run.owes_evaluation = True
+    """If a signal interrupts the evaluation, the resumed run repeats it."""
+    run.evaluation_pending = True
     with suppress(SystemExit):  # Run.steps exits again, once it has saved
         run.mid_step = False
         if not run.signal:
             run.log({"eval/episodic_return": np.mean(evaluate(agent, run.args)["returns"])})
-            run.owes_evaluation = False
+            run.evaluation_pending = False
         run.mid_step = True
     agent.train()
 
@@ -794,7 +803,7 @@ def evaluate_and_finish(agent: Agent, run: "Run") -> None:
 
 
 def record_video(agent: Agent, args: Args, path: Path) -> None:
-    """One more game, in colour; its first five minutes at most."""
+    """Five minutes at most of one more game. As in training, a lost life clears the stack."""
     game = Game(make_env(args.env_id, args.sticky), args.seed)
     rng = np.random.default_rng(args.seed)
     frames: list[Image.Image] = []
@@ -802,7 +811,8 @@ def record_video(agent: Agent, args: Args, path: Path) -> None:
     while not episode and len(frames) < 5 * 60 * 60 // FRAME_SKIP:
         frames.append(Image.fromarray(np.asarray(game.env.render())))
         _, episode = game.step(int(play(agent, game.obs[None], EVAL_EPSILON, rng)[0]))
-    frames[0].save(path, save_all=True, append_images=frames[1:], duration=70, loop=0)
+    with atomic(path) as file:
+        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=70, loop=0)
 
 
 def spread_rows(replay: ReplayBuffer, most: int) -> Tensor:
@@ -881,7 +891,9 @@ def save_data(folder: Path, checkpoint: int, steps: Iterable[tuple[tuple, dict]]
         print(f"{paths[0]} exists and is kept; for new data, change --save-replay")
         return
     files = dict(zip(paths, pack_data(steps), strict=True))
-    with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):  # against other runs
+    with writing(folder), folder.with_name(f".{folder.name}.lock").open("w") as lock_file:
+        with suppress(OSError):  # waits for other runs, if the file system has locks
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
         for path, data in files.items():
             if path.exists() and path.read_bytes() != data:
                 print(f"{path} holds other data and is kept; for new data, change --save-replay")
@@ -1060,7 +1072,8 @@ def check_args(args: Args) -> None:
 # --- The same in every script: the device, CUDA graphs and the run folder ---
 
 SCRIPT = Path(__file__).stem
-SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
+SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited during the run
+SCRIPT_SHA256 = hashlib.sha256(SOURCE).hexdigest()
 FORMAT = 1  # of every file written
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
@@ -1069,15 +1082,6 @@ CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pyt
 
 def as_path(value: Any) -> Any:
     return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
-
-
-def parse_flags() -> Args:
-    try:
-        return tyro.cli(Args)
-    except SystemExit as refusal:
-        if refusal.code == 2 and re.search(r"(?i)save.model|true|false|\de\d", str(sys.argv[1:])):
-            say("Write --no-cuda for --cuda False and 100000 for 1e5; the model is always saved.\n")
-        raise
 
 
 def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
@@ -1100,9 +1104,11 @@ def set_up(args: Args) -> torch.device:
     try:
         torch.ones(1, device="cuda").item()
     except (AssertionError, RuntimeError) as error:
-        cure = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
-        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{cure}")
-    torch.cuda.empty_cache()  # of an earlier run in this process, which would count as taken
+        if re.search("busy|out of memory", str(error)):
+            sys.exit(busy_gpu(error))
+        fix = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
+        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{fix}")
+    torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
     torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
@@ -1110,11 +1116,28 @@ def set_up(args: Args) -> torch.device:
     return torch.device("cuda")
 
 
+def busy_gpu(problem: Exception | str) -> str:
+    """The error for a GPU that has no room for this run."""
+    try:
+        free = "{:.1f} of {:.1f} GB".format(*(size / 1e9 for size in torch.cuda.mem_get_info()))
+    except (AssertionError, RuntimeError):  # torch cannot ask a card that it cannot start on
+        query = "nvidia-smi --query-gpu=index,memory.free --format=csv,noheader 2>/dev/null"
+        free = subprocess.getoutput(query).replace("\n", "; ") or "unknown"
+    advice = "If other processes hold the GPU, wait for them, or start fewer runs at once"
+    return f"error: {str(problem).splitlines()[0]}. Free memory: {free}. {advice}"
+
+
 def require_memory(size: float, device: torch.device, flags: str) -> None:
-    """Announces what fits too, since a cluster's own limit kills without a word."""
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > 0.9 * (torch.cuda.mem_get_info()[0] if device.type == "cuda" else host):
-        sys.exit(f"error: {size / 1e9:.1f} GB do not fit on the {device.type}; lower {flags}")
+    """Exits if the allocation cannot fit. Prints its size, to explain a later kill for memory."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = total
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+    problem = f"{size / 1e9:.1f} GB do not fit on the {device.type}"
+    if size > 0.9 * total:
+        sys.exit(f"error: {problem}; lower {flags}")
+    if size > 0.9 * free:
+        sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
@@ -1155,6 +1178,8 @@ class Graphed:
             try:
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.outputs = self.function(*self.inputs)
+            except torch.OutOfMemoryError as error:
+                sys.exit(busy_gpu(error))
             except RuntimeError as error:
                 raise RuntimeError("CUDA graph capture failed; use --no-cudagraphs") from error
         self.graph.replay()
@@ -1173,20 +1198,28 @@ def progress(items: Any, name: str, **options: Any) -> tqdm:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Gives a short error, with no traceback, if one of the run's own files cannot be written."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
     draft = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -1218,22 +1251,34 @@ def command(*more: str) -> str:
     return shlex.join([sys.executable, *sys.orig_argv[1:], *more])  # a later flag overrides
 
 
+def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
+    """Refuses to resume with a flag that would change the result."""
+    for name in sorted(saved_flags.keys() - flags.keys()):
+        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+
+    # A flag that the script has gained since the run began must have its default.
+    with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
+    before = flags_of(with_defaults) | saved_flags
+    changed = [x for x in flags if flags[x] != before[x] and not re.fullmatch(FREE_FLAGS, x)]
+    if changed:
+        were = ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed)
+        working = command(*(word for name in changed for word in as_flag(name, before[name])))
+        sys.exit(f"error: in {folder}, {were}. Change --run-dir, or resume with:\n{working}")
+
+
 def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
-    """What an earlier start of this same run saved, if anything. Another run is refused."""
+    """What an earlier start of this run saved, or {} for a new run. Another run is refused."""
     if not path.exists() and not path.with_name("results.json").exists():
         return {}
     saved = load(path) if path.exists() else {}
     if saved.get("script") != SCRIPT or saved["format"] > FORMAT:
-        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can go on with")
-    known = Args(**{name: value for name, value in flags.items() if name in saved["args"]})
-    before = flags_of(known) | saved["args"]  # a flag gained since then had its default
-    changed = [x for x in before if before[x] != flags.get(x) and not re.fullmatch(FREE_FLAGS, x)]
-    if were := ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed):
-        kept = command(*(word for name in changed for word in as_flag(name, before[name])))
-        sys.exit(f"error: in {path.parent}, {were}. Change --run-dir, or go on with:\n{kept}")
-    if saved.setdefault("script_sha256", [None])[-1] != SCRIPT_SHA256:
+        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can resume")
+    require_same_flags(flags, saved["args"], path.parent)
+
+    versions = saved.setdefault("script_sha256", [None])  # the oldest files recorded none
+    if versions[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
-        saved["script_sha256"].append(SCRIPT_SHA256)
+        versions.append(SCRIPT_SHA256)
     return saved
 
 
@@ -1249,8 +1294,8 @@ class Run:
         self.saved = read_run(flags_of(args), weights if self.finished else self.checkpoint)
         self.step: int = self.saved.get("step", 0)
         self.began = time.time() - self.saved.get("seconds", 0)
-        self.owes_evaluation = self.saved.get("owes_evaluation", False)
-        self.signal = 0  # the number of the one that asked for a stop
+        self.evaluation_pending = self.saved.get("owes_evaluation", False)
+        self.signal = 0  # the signal that asked for a stop, once one has
         self.mid_step = False
         self.gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
         self.header = {  # of every file
@@ -1266,16 +1311,15 @@ class Run:
             "pretrained_sha256": self.saved.get("pretrained_sha256"),
         }
 
-    def open_curves(self) -> SummaryWriter:
-        """purge_step hides what was logged after the checkpoint."""
+    def open_curves(self) -> None:
+        """purge_step hides the points that a killed run logged after its last checkpoint."""
         self.writer = SummaryWriter(self.folder.absolute(), purge_step=self.step + 1, flush_secs=10)
         escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
         rows = [f"|{name}|{str(x).translate(escapes)}|" for name, x in asdict(self.args).items()]
         self.writer.add_text("hyperparameters", "\n".join(["|flag|value|", "|-|-|", *rows]))
-        return self.writer
 
     def restore(self, agent: Agent) -> None:
-        """Goes on from the checkpoint. Call it last: it sets the random generators."""
+        """Loads the checkpoint into the agent. Call it last: it sets the random generators."""
         agent.load_state_dict(self.saved["agent"])
         for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
@@ -1293,7 +1337,7 @@ class Run:
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
-    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+    def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
         """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
@@ -1312,11 +1356,13 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            if stopping or self.every(self.args.checkpoint_every):
-                self.writer.flush()
+            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            if stopping or compiles_next or self.every(self.args.checkpoint_every):
+                with writing(self.folder):
+                    self.writer.flush()
                 parts["rng"] = torch.get_rng_state()
                 parts["cuda_rng"] = self.gpu and torch.cuda.get_rng_state()
-                parts["owes_evaluation"] = self.owes_evaluation
+                parts["owes_evaluation"] = self.evaluation_pending
                 self.save(self.checkpoint, agent=agent, optimizers=agent.optimizers, **parts)
             if stopping:
                 break
@@ -1325,8 +1371,8 @@ class Run:
             sys.exit(128 + self.signal)
 
     def stop(self, number: int, _frame: Any) -> None:
-        """Handles a signal. One that comes during a step waits for steps() to save."""
-        if not self.signal:  # a second one must not interrupt the saving
+        """Handles a signal. During a step, it only tells steps() to save and exit after it."""
+        if not self.signal:  # a second signal must not interrupt the saving
             self.signal = number
             if not self.mid_step:
                 sys.exit(128 + number)
@@ -1342,8 +1388,8 @@ class Run:
     def log(self, metrics: dict[str, Any]) -> None:
         for tag, value in metrics.items():
             self.check(tag, float(value))
-            self.folder.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
-            self.writer.add_scalar(tag, float(value), self.step)
+            with writing(self.folder):
+                self.writer.add_scalar(tag, float(value), self.step)
             if tag == "charts/episodic_return":
                 self.bar.set_postfix({"return": value}, refresh=False)
 
@@ -1355,7 +1401,7 @@ class Run:
         path = self.folder / "results.json"
         try:
             latest = dict(json.loads(path.read_bytes())) if path.exists() else dict(results)
-        except (TypeError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
         earlier = [*latest.pop("earlier_evaluations", []), latest]
         earlier = [old for old in earlier if old | seconds != results]
@@ -1365,7 +1411,29 @@ class Run:
         print(f"{summary}\nRun folder: {self.folder}")
 
 
-def track(args: Args, title: str, run_id: str) -> Any:
+def lock(folder: Path) -> TextIO:
+    """Keeps a second process out of the folder, until the file is closed or we are killed."""
+    with writing(folder):
+        folder.resolve().mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("w")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"error: another process is running in {folder}; change --run-dir")
+    except OSError:  # as on some Lustre and NFS mounts
+        say(f"warning: this file system has no locks, so start no second run in {folder}\n")
+    return file
+
+
+def handle_signals(run: Run, cleanup: ExitStack) -> None:
+    """Has each stop signal save the run, unless it is ignored, as SIGHUP is under nohup."""
+    for number in STOP_SIGNALS:
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+            old_handler = signal.signal(number, run.stop)
+            cleanup.callback(signal.signal, number, old_handler)
+
+
+def track(args: Args, title: str, run_id: str, cleanup: ExitStack) -> None:
     """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
     place: dict = {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
     try:
@@ -1376,7 +1444,7 @@ def track(args: Args, title: str, run_id: str) -> Any:
         sys.exit(f"error: --track cannot start ({error}); pip install wandb, and log in")
     run.config.update(flags_of(args), allow_val_change=True)
     run.define_metric("*", step_metric="global_step")
-    return run
+    cleanup.push(lambda failure, *_: run.finish(exit_code=1 if failure else 0))
 
 
 @contextmanager
@@ -1384,30 +1452,30 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
     """Holds the run folder, its curves and the stop signals for as long as the block lasts."""
     title = f"{name}__{args.exp_name}__{args.seed}".replace("/", "-")
     folder = args.run_dir or Path("runs", f"{title}__{time.time_ns() // 1000}")
-    lock = folder.resolve() / ".lock"  # the system unlocks it if we are killed
-    try:
-        with ExitStack() as held:
-            held.enter_context(filelock.FileLock(lock, timeout=0))
-            held.callback(lock.unlink, missing_ok=True)
-            run = Run(args, name, folder / weights, device)
-            for number in STOP_SIGNALS:
-                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
-                if number == signal.SIGINT or not ignored:
-                    held.callback(signal.signal, number, signal.signal(number, run.stop))
-            if args.track:
-                tracker = track(args, title, run.header["run_id"])
-                held.push(lambda failure, *_: tracker.finish(exit_code=1 if failure else 0))
-            held.callback(setattr, threading, "excepthook", threading.excepthook)
-            threading.excepthook = lambda _: None  # TensorBoard's thread hands its errors on too
-            held.enter_context(run.open_curves())
-            print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
-            again = command() if args.run_dir else command("--run-dir", str(folder))
-            held.callback(lambda: say(f"\nStopped. To go on:\n{again}\n") if run.signal else None)
+    with lock(folder), ExitStack() as cleanup:
+        run = Run(args, name, folder / weights, device)
+        with atomic(folder / "code" / SCRIPT_SHA256[:8] / f"{SCRIPT}.py") as file:
+            file.write(SOURCE)
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            handle_signals(run, cleanup)
+        if args.track:
+            track(args, title, run.header["run_id"], cleanup)
+        with writing(folder):
+            run.open_curves()
+        print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
+        try:
             yield run
-    except filelock.Timeout:
-        sys.exit(f"error: another process is running in {folder}; change --run-dir")
-    except (OSError, torch.OutOfMemoryError) as error:  # such as a full disk, or a read-only one
-        sys.exit(f"error: {error}")
+        except torch.OutOfMemoryError as error:
+            sys.exit(busy_gpu(error))
+        except torch._dynamo.exc.TorchDynamoException as error:
+            fix = f"leave out --compile, and resume with --run-dir {shlex.quote(str(folder))}"
+            sys.exit(f"\nerror: compiling failed ({str(error).strip().splitlines()[0]}); {fix}")
+        finally:
+            with writing(folder):
+                run.writer.close()
+            if run.signal:
+                again = command() if args.run_dir else command("--run-dir", str(folder))
+                say(f"\nStopped. To resume:\n{again}\n")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 # /// script
 # requires-python = ">=3.11,<3.13"
 # dependencies = [
-#     "dm_control>=1.0.54", "filelock>=3.15", "numpy", "pillow", "tensorboard", "torch>=2.11",
-#     "tqdm", "tyro>=1.0.16",
+#     "dm_control>=1.0.54", "numpy", "pillow", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
 # ]
 # ///
 """SAC from pixels on DMControl 100k, with PlayVirtual or a choice of self-supervised loss.
@@ -25,6 +24,7 @@ import copy
 import ctypes
 import ctypes.util
 import difflib
+import fcntl
 import gc
 import hashlib
 import itertools
@@ -35,6 +35,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -42,13 +43,12 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, TextIO
 
-import filelock
 import numpy as np
 import torch
 import torch._dynamo  # loads triton, which segfaults under Mesa if it comes after dm_control
@@ -138,7 +138,7 @@ class Args:
     cudagraphs: bool = True
     """on a GPU, replay the update and acting as CUDA graphs"""
     compile: bool = False
-    """pass the losses through torch.compile"""
+    """pass the encoder through torch.compile"""
     torch_deterministic: bool = True
     """allow only deterministic cuDNN kernels"""
     checkpoint_every: int = 10_000
@@ -202,16 +202,6 @@ class Args:
         if self.learning_rate is None:
             self.learning_rate = rate
         check_args(self)
-
-    @property
-    def repeat(self) -> int:
-        assert self.action_repeat is not None
-        return self.action_repeat
-
-    @property
-    def rate(self) -> float:
-        assert self.learning_rate is not None
-        return self.learning_rate
 
     @property
     def margin(self) -> int:
@@ -470,7 +460,7 @@ class ReplayBuffer(nn.Module):
         self.image_size = args.image_size
         self.margin = args.margin
         episodes = math.ceil(args.total_timesteps / EPISODE)
-        rows_per_episode = math.ceil(EPISODE / args.repeat) + 1
+        rows_per_episode = math.ceil(EPISODE / args.action_repeat) + 1
         self.capacity = size = min(args.buffer_size, episodes * rows_per_episode + 1)
         side = args.image_size + args.margin
         require_memory(size * 3 * side**2, device, "--buffer-size")
@@ -594,19 +584,20 @@ class Agent(nn.Module):
         critic = [*self.encoder.parameters(), *self.q1.parameters(), *self.q2.parameters()]
         sac = {*critic, *self.actor.parameters(), self.log_alpha}
         ssl = [p for p in self.parameters() if p.requires_grad and p not in sac]
-        self.critic_optimizer = adam(critic, args.rate)
+        self.critic_optimizer = adam(critic, args.learning_rate)
         # PlayVirtual's code steps the encoder with two Adams at half the rate, which equals one.
-        self.ssl_optimizer = adam(self.encoder.parameters(), args.rate)
-        self.ssl_optimizer.add_param_group({"params": ssl, "lr": args.rate / 2})
-        self.actor_optimizer = adam(self.actor.parameters(), args.rate)
+        self.ssl_optimizer = adam(self.encoder.parameters(), args.learning_rate)
+        self.ssl_optimizer.add_param_group({"params": ssl, "lr": args.learning_rate / 2})
+        self.actor_optimizer = adam(self.actor.parameters(), args.learning_rate)
         self.alpha_optimizer = adam([self.log_alpha], ALPHA_RATE, betas=ALPHA_BETAS)
         self.optimizers = [self.critic_optimizer, self.ssl_optimizer]  # a checkpoint saves these
         self.optimizers += [self.actor_optimizer, self.alpha_optimizer]
-        self.loss_fns: list[Callable] = [self.critic_loss, self.ssl_loss, self.actor_loss]
-        if args.compile:
-            self.loss_fns = [torch.compile(loss, dynamic=False) for loss in self.loss_fns]
+        if args.compile:  # nearly all of an update's time is in the convolutions
+            for encoder in self.encoder, self.target_encoder:
+                encoder.features = torch.compile(encoder.features, dynamic=False)  # type: ignore
 
     @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")  # one frame is not worth compiling
     def act(self, obs: Tensor, explore: bool) -> Tensor:
         """On the centre crop of a rendered stack: uint8 [9, side, side] -> [A]."""
         middle = slice(self.args.margin // 2, self.args.margin // 2 + self.args.image_size)
@@ -690,13 +681,11 @@ class Agent(nn.Module):
 
     def update(self, replay: ReplayBuffer, actors_turn: bool, t: Tensor) -> dict[str, Tensor]:
         """One update at control step t. Each stage sees the weights that the one before left."""
-        critic_loss, ssl_loss, actor_loss = self.loss_fns  # compiled, with --compile
-
         # 1. The critics and the encoder, on single transitions.
         batch = replay.sample(self.args.batch_size, steps=1)
         obs = random_crop(replay, batch.stacks[0])
         next_obs = random_crop(replay, batch.stacks[1])
-        losses = {"critic": critic_loss(obs, next_obs, batch)}
+        losses = {"critic": self.critic_loss(obs, next_obs, batch)}
         self.critic_optimizer.zero_grad()
         losses["critic"].backward()
         self.critic_optimizer.step()
@@ -704,7 +693,7 @@ class Agent(nn.Module):
         # 2. The self-supervised networks and the encoder, on sequences.
         if self.variant.objective != "none":
             sequences = replay.sample(self.args.ssl_batch_size, steps=self.args.jumps)
-            terms = ssl_loss(replay, sequences, t)
+            terms = self.ssl_loss(replay, sequences, t)
             self.ssl_optimizer.zero_grad()
             (terms["prediction"] + terms.get("cycle", 0)).backward()
             # As in PlayVirtual's code, clip the encoder alone, and then everything.
@@ -716,7 +705,7 @@ class Agent(nn.Module):
 
         if actors_turn:
             # 3. The actor and the temperature. The critics get no gradient from them.
-            losses |= actor_loss(obs)
+            losses |= self.actor_loss(obs)
             self.actor_optimizer.zero_grad()
             self.alpha_optimizer.zero_grad()
             trained = [*self.actor.parameters(), self.log_alpha]
@@ -736,7 +725,7 @@ class Agent(nn.Module):
 
 
 def main(args: Args | None = None) -> None:
-    args = args or parse_flags()
+    args = args or tyro.cli(Args)
     device = set_up(args)
     task = Task(args, stream=0)
     eval_task = Task(args, stream=1)
@@ -761,12 +750,13 @@ def main(args: Args | None = None) -> None:
             run.restore(agent)
         else:
             add(*task.row)
-        if run.owes_evaluation:
+        if run.evaluation_pending:
             evaluate_task_midway(eval_task, exploit, run)
 
         total = args.total_timesteps
         losses: dict[str, Tensor] = run.saved.get("losses", {})  # the latest of each
-        for step in run.steps(total, agent, task=task, replay=replay, losses=losses):
+        state = {"task": task, "replay": replay, "losses": losses}
+        for step in run.steps(total, agent, first_update=random_control_steps(args), **state):
             # 1. At each control step, repeat the last action, or choose one and learn.
             if not task.wants_action():
                 action = task.actions[-1]
@@ -812,7 +802,8 @@ def rendering() -> Iterator[None]:
     if sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl" if ctypes.util.find_library("EGL") else "osmesa")
     try:
-        if os.environ.get("MUJOCO_GL") == "egl" and torch.cuda.is_available():
+        chosen = "MUJOCO_EGL_DEVICE_ID" in os.environ
+        if os.environ.get("MUJOCO_GL") == "egl" and torch.cuda.is_available() and not chosen:
             render_on_the_training_gpu()
         yield
     except ModuleNotFoundError as error:
@@ -825,6 +816,7 @@ def rendering() -> Iterator[None]:
         )
 
 
+@cache  # so that it warns once
 def render_on_the_training_gpu() -> None:
     """dm_control ignores CUDA_VISIBLE_DEVICES, and EGL has an order of its own for the GPUs."""
     from mujoco.egl import egl_ext as egl
@@ -835,16 +827,19 @@ def render_on_the_training_gpu() -> None:
             egl_index[str(egl.eglQueryDeviceAttribEXT(device, egl.EGL_CUDA_DEVICE_NV))] = index
     ours = "0"
     if len(egl_index) > torch.cuda.device_count():  # this driver numbers the hidden GPUs too
-        ours = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        ours = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     if ours in egl_index:
-        os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(egl_index[ours]))
+        os.environ["MUJOCO_EGL_DEVICE_ID"] = str(egl_index[ours])
+    elif egl_index:  # as when the GPU is given by its UUID
+        problem = f"cannot tell which EGL device is GPU {ours}, so another GPU may render"
+        say(f"warning: {problem}; choose one with MUJOCO_EGL_DEVICE_ID\n")
 
 
 def announce_renderer(renderer: str) -> None:
     print(f"Rendering with {renderer}", flush=True)
     if re.search("llvmpipe|softpipe|swiftshader|software", renderer.lower()):
-        cure = "an NVIDIA GPU needs MUJOCO_GL=egl and its driver's EGL library"
-        say(f"warning: a software renderer adds hours to a run; {cure}\n")
+        fix = "an NVIDIA GPU needs MUJOCO_GL=egl and its driver's EGL library"
+        say(f"warning: a software renderer adds hours to a run; {fix}\n")
 
 
 def task_name(text: str) -> str:
@@ -870,6 +865,12 @@ def load_task(env_id: str) -> Any:
         with env.physics.contexts.gl.make_current() as context:
             env.renderer = context.call(GL.glGetString, GL.GL_RENDERER).decode()
     return env
+
+
+def random_control_steps(args: Args) -> int:
+    """--learning-starts in control steps. An episode's last agent step may be a short one."""
+    episodes, rest = divmod(args.learning_starts, math.ceil(EPISODE / args.action_repeat))
+    return episodes * EPISODE + rest * args.action_repeat
 
 
 class Task:
@@ -908,7 +909,7 @@ class Task:
         self.row = (frame, np.zeros(self.action_dim, np.float32), 0.0, self.age)
 
     def wants_action(self) -> bool:
-        return len(self.actions) % self.args.repeat == 0
+        return len(self.actions) % self.args.action_repeat == 0
 
     def step(self, action: np.ndarray) -> bool:
         """True if that ended an agent step, which `row` then describes for replay."""
@@ -963,13 +964,13 @@ def evaluate_policy(task: Task, act: Callable, run: "Run") -> list[float]:
 
 
 def evaluate_task_midway(task: Task, act: Callable, run: "Run") -> None:
-    """A signal cuts it short. It is then owed, and made up when the run goes on."""
-    run.owes_evaluation = True
+    """If a signal interrupts the evaluation, the resumed run repeats it."""
+    run.evaluation_pending = True
     with suppress(SystemExit):  # Run.steps exits again, once it has saved
         run.mid_step = False
         if not run.signal:
             evaluate_policy(task, act, run)
-            run.owes_evaluation = False
+            run.evaluation_pending = False
         run.mid_step = True
 
 
@@ -979,22 +980,28 @@ def evaluate_task_and_finish(task: Task, act: Callable, run: "Run") -> None:
     if args.capture_video:
         video: list[Image.Image] = []
         play_episode(task, 0, act, video)
-        milliseconds = max(1000 * task.env.control_timestep() * args.repeat, 20)  # a GIF's least
-        path = run.folder / "video.gif"
-        video[0].save(path, save_all=True, append_images=video[1:], duration=milliseconds, loop=0)
+        seconds = max(task.env.control_timestep() * args.action_repeat, 0.02)  # a GIF's shortest
+        save_gif(run.folder / "video.gif", video, milliseconds=1000 * seconds)
     task.env.physics.free()
     protocol = load(run.weights).get("protocol")  # that of training; the oldest files lack it
     summary = f"Mean return over {args.eval_episodes} episodes: {np.mean(returns):.1f}"
     run.finish(summary, ["dm_control", "mujoco"], protocol=protocol, returns=returns)
 
 
+def save_gif(path: Path, frames: list[Image.Image], milliseconds: float) -> None:
+    first, *rest = frames
+    with atomic(path) as file:
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+
+
 def protocol_of(task: Task, run: "Run") -> dict[str, Any]:
     gl = {"gl_backend": os.environ.get("MUJOCO_GL"), "gl_renderer": task.env.renderer}
     steps = {"control_steps": run.step, "agent_steps": task.agent_steps}
-    return gl | steps | {"action_repeat": run.args.repeat}
+    return gl | steps | {"action_repeat": run.args.action_repeat}
 
 
 @torch.no_grad()
+@torch.compiler.set_stance("force_eager")  # its batch varies, and would be compiled each time
 def mean_q_value(agent: Agent, replay: ReplayBuffer) -> Tensor:
     """Of 32 transitions spread over the buffer. Measuring must draw no random number."""
     ends = replay.can_end(steps=1).nonzero()[:, 0]
@@ -1023,16 +1030,17 @@ def check_args(args: Args) -> None:
     require(args, "checkpoint_every", "eval_every", "eval_episodes", least=1)
     require(args, "ssl_batch_size", least=2)  # for batch statistics
     require(args, "image_size", least=15, most=400)  # four convolutions, and MuJoCo's 480 rows
-    require(args, "jumps", least=1, most=min(args.learning_starts, EPISODE // args.repeat))
+    require(args, "jumps", least=1, most=min(args.learning_starts, EPISODE // args.action_repeat))
     require(args, "buffer_size", least=2 * args.jumps + 2 * STACK)
-    if args.total_timesteps <= args.learning_starts * args.repeat:
-        raise ValueError(f"--total-timesteps must exceed {args.repeat} x --learning-starts")
+    if args.total_timesteps <= args.learning_starts * args.action_repeat:
+        raise ValueError(f"--total-timesteps must exceed {args.action_repeat} x --learning-starts")
 
 
 # --- The same in every script: the device, CUDA graphs and the run folder ---
 
 SCRIPT = Path(__file__).stem
-SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
+SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited during the run
+SCRIPT_SHA256 = hashlib.sha256(SOURCE).hexdigest()
 FORMAT = 1  # of every file written
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
@@ -1041,15 +1049,6 @@ CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pyt
 
 def as_path(value: Any) -> Any:
     return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
-
-
-def parse_flags() -> Args:
-    try:
-        return tyro.cli(Args)
-    except SystemExit as refusal:
-        if refusal.code == 2 and re.search(r"(?i)save.model|true|false|\de\d", str(sys.argv[1:])):
-            say("Write --no-cuda for --cuda False and 100000 for 1e5; the model is always saved.\n")
-        raise
 
 
 def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
@@ -1072,9 +1071,11 @@ def set_up(args: Args) -> torch.device:
     try:
         torch.ones(1, device="cuda").item()
     except (AssertionError, RuntimeError) as error:
-        cure = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
-        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{cure}")
-    torch.cuda.empty_cache()  # of an earlier run in this process, which would count as taken
+        if re.search("busy|out of memory", str(error)):
+            sys.exit(busy_gpu(error))
+        fix = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
+        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{fix}")
+    torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
     torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
@@ -1082,11 +1083,28 @@ def set_up(args: Args) -> torch.device:
     return torch.device("cuda")
 
 
+def busy_gpu(problem: Exception | str) -> str:
+    """The error for a GPU that has no room for this run."""
+    try:
+        free = "{:.1f} of {:.1f} GB".format(*(size / 1e9 for size in torch.cuda.mem_get_info()))
+    except (AssertionError, RuntimeError):  # torch cannot ask a card that it cannot start on
+        query = "nvidia-smi --query-gpu=index,memory.free --format=csv,noheader 2>/dev/null"
+        free = subprocess.getoutput(query).replace("\n", "; ") or "unknown"
+    advice = "If other processes hold the GPU, wait for them, or start fewer runs at once"
+    return f"error: {str(problem).splitlines()[0]}. Free memory: {free}. {advice}"
+
+
 def require_memory(size: float, device: torch.device, flags: str) -> None:
-    """Announces what fits too, since a cluster's own limit kills without a word."""
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > 0.9 * (torch.cuda.mem_get_info()[0] if device.type == "cuda" else host):
-        sys.exit(f"error: {size / 1e9:.1f} GB do not fit on the {device.type}; lower {flags}")
+    """Exits if the allocation cannot fit. Prints its size, to explain a later kill for memory."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = total
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+    problem = f"{size / 1e9:.1f} GB do not fit on the {device.type}"
+    if size > 0.9 * total:
+        sys.exit(f"error: {problem}; lower {flags}")
+    if size > 0.9 * free:
+        sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
@@ -1127,6 +1145,8 @@ class Graphed:
             try:
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.outputs = self.function(*self.inputs)
+            except torch.OutOfMemoryError as error:
+                sys.exit(busy_gpu(error))
             except RuntimeError as error:
                 raise RuntimeError("CUDA graph capture failed; use --no-cudagraphs") from error
         self.graph.replay()
@@ -1145,20 +1165,28 @@ def progress(items: Any, name: str, **options: Any) -> tqdm:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Gives a short error, with no traceback, if one of the run's own files cannot be written."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
     draft = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -1190,22 +1218,34 @@ def command(*more: str) -> str:
     return shlex.join([sys.executable, *sys.orig_argv[1:], *more])  # a later flag overrides
 
 
+def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
+    """Refuses to resume with a flag that would change the result."""
+    for name in sorted(saved_flags.keys() - flags.keys()):
+        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+
+    # A flag that the script has gained since the run began must have its default.
+    with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
+    before = flags_of(with_defaults) | saved_flags
+    changed = [x for x in flags if flags[x] != before[x] and not re.fullmatch(FREE_FLAGS, x)]
+    if changed:
+        were = ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed)
+        working = command(*(word for name in changed for word in as_flag(name, before[name])))
+        sys.exit(f"error: in {folder}, {were}. Change --run-dir, or resume with:\n{working}")
+
+
 def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
-    """What an earlier start of this same run saved, if anything. Another run is refused."""
+    """What an earlier start of this run saved, or {} for a new run. Another run is refused."""
     if not path.exists() and not path.with_name("results.json").exists():
         return {}
     saved = load(path) if path.exists() else {}
     if saved.get("script") != SCRIPT or saved["format"] > FORMAT:
-        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can go on with")
-    known = Args(**{name: value for name, value in flags.items() if name in saved["args"]})
-    before = flags_of(known) | saved["args"]  # a flag gained since then had its default
-    changed = [x for x in before if before[x] != flags.get(x) and not re.fullmatch(FREE_FLAGS, x)]
-    if were := ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed):
-        kept = command(*(word for name in changed for word in as_flag(name, before[name])))
-        sys.exit(f"error: in {path.parent}, {were}. Change --run-dir, or go on with:\n{kept}")
-    if saved.setdefault("script_sha256", [None])[-1] != SCRIPT_SHA256:
+        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can resume")
+    require_same_flags(flags, saved["args"], path.parent)
+
+    versions = saved.setdefault("script_sha256", [None])  # the oldest files recorded none
+    if versions[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
-        saved["script_sha256"].append(SCRIPT_SHA256)
+        versions.append(SCRIPT_SHA256)
     return saved
 
 
@@ -1221,8 +1261,8 @@ class Run:
         self.saved = read_run(flags_of(args), weights if self.finished else self.checkpoint)
         self.step: int = self.saved.get("step", 0)
         self.began = time.time() - self.saved.get("seconds", 0)
-        self.owes_evaluation = self.saved.get("owes_evaluation", False)
-        self.signal = 0  # the number of the one that asked for a stop
+        self.evaluation_pending = self.saved.get("owes_evaluation", False)
+        self.signal = 0  # the signal that asked for a stop, once one has
         self.mid_step = False
         self.gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
         self.header = {  # of every file
@@ -1238,16 +1278,15 @@ class Run:
             "pretrained_sha256": self.saved.get("pretrained_sha256"),
         }
 
-    def open_curves(self) -> SummaryWriter:
-        """purge_step hides what was logged after the checkpoint."""
+    def open_curves(self) -> None:
+        """purge_step hides the points that a killed run logged after its last checkpoint."""
         self.writer = SummaryWriter(self.folder.absolute(), purge_step=self.step + 1, flush_secs=10)
         escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
         rows = [f"|{name}|{str(x).translate(escapes)}|" for name, x in asdict(self.args).items()]
         self.writer.add_text("hyperparameters", "\n".join(["|flag|value|", "|-|-|", *rows]))
-        return self.writer
 
     def restore(self, agent: Agent) -> None:
-        """Goes on from the checkpoint. Call it last: it sets the random generators."""
+        """Loads the checkpoint into the agent. Call it last: it sets the random generators."""
         agent.load_state_dict(self.saved["agent"])
         for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
@@ -1265,7 +1304,7 @@ class Run:
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
-    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+    def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
         """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
@@ -1284,11 +1323,13 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            if stopping or self.every(self.args.checkpoint_every):
-                self.writer.flush()
+            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            if stopping or compiles_next or self.every(self.args.checkpoint_every):
+                with writing(self.folder):
+                    self.writer.flush()
                 parts["rng"] = torch.get_rng_state()
                 parts["cuda_rng"] = self.gpu and torch.cuda.get_rng_state()
-                parts["owes_evaluation"] = self.owes_evaluation
+                parts["owes_evaluation"] = self.evaluation_pending
                 self.save(self.checkpoint, agent=agent, optimizers=agent.optimizers, **parts)
             if stopping:
                 break
@@ -1297,8 +1338,8 @@ class Run:
             sys.exit(128 + self.signal)
 
     def stop(self, number: int, _frame: Any) -> None:
-        """Handles a signal. One that comes during a step waits for steps() to save."""
-        if not self.signal:  # a second one must not interrupt the saving
+        """Handles a signal. During a step, it only tells steps() to save and exit after it."""
+        if not self.signal:  # a second signal must not interrupt the saving
             self.signal = number
             if not self.mid_step:
                 sys.exit(128 + number)
@@ -1314,8 +1355,8 @@ class Run:
     def log(self, metrics: dict[str, Any]) -> None:
         for tag, value in metrics.items():
             self.check(tag, float(value))
-            self.folder.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
-            self.writer.add_scalar(tag, float(value), self.step)
+            with writing(self.folder):
+                self.writer.add_scalar(tag, float(value), self.step)
             if tag == "charts/episodic_return":
                 self.bar.set_postfix({"return": value}, refresh=False)
 
@@ -1327,7 +1368,7 @@ class Run:
         path = self.folder / "results.json"
         try:
             latest = dict(json.loads(path.read_bytes())) if path.exists() else dict(results)
-        except (TypeError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
         earlier = [*latest.pop("earlier_evaluations", []), latest]
         earlier = [old for old in earlier if old | seconds != results]
@@ -1337,7 +1378,29 @@ class Run:
         print(f"{summary}\nRun folder: {self.folder}")
 
 
-def track(args: Args, title: str, run_id: str) -> Any:
+def lock(folder: Path) -> TextIO:
+    """Keeps a second process out of the folder, until the file is closed or we are killed."""
+    with writing(folder):
+        folder.resolve().mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("w")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"error: another process is running in {folder}; change --run-dir")
+    except OSError:  # as on some Lustre and NFS mounts
+        say(f"warning: this file system has no locks, so start no second run in {folder}\n")
+    return file
+
+
+def handle_signals(run: Run, cleanup: ExitStack) -> None:
+    """Has each stop signal save the run, unless it is ignored, as SIGHUP is under nohup."""
+    for number in STOP_SIGNALS:
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+            old_handler = signal.signal(number, run.stop)
+            cleanup.callback(signal.signal, number, old_handler)
+
+
+def track(args: Args, title: str, run_id: str, cleanup: ExitStack) -> None:
     """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
     place: dict = {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
     try:
@@ -1348,7 +1411,7 @@ def track(args: Args, title: str, run_id: str) -> Any:
         sys.exit(f"error: --track cannot start ({error}); pip install wandb, and log in")
     run.config.update(flags_of(args), allow_val_change=True)
     run.define_metric("*", step_metric="global_step")
-    return run
+    cleanup.push(lambda failure, *_: run.finish(exit_code=1 if failure else 0))
 
 
 @contextmanager
@@ -1356,30 +1419,30 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
     """Holds the run folder, its curves and the stop signals for as long as the block lasts."""
     title = f"{name}__{args.exp_name}__{args.seed}".replace("/", "-")
     folder = args.run_dir or Path("runs", f"{title}__{time.time_ns() // 1000}")
-    lock = folder.resolve() / ".lock"  # the system unlocks it if we are killed
-    try:
-        with ExitStack() as held:
-            held.enter_context(filelock.FileLock(lock, timeout=0))
-            held.callback(lock.unlink, missing_ok=True)
-            run = Run(args, name, folder / weights, device)
-            for number in STOP_SIGNALS:
-                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
-                if number == signal.SIGINT or not ignored:
-                    held.callback(signal.signal, number, signal.signal(number, run.stop))
-            if args.track:
-                tracker = track(args, title, run.header["run_id"])
-                held.push(lambda failure, *_: tracker.finish(exit_code=1 if failure else 0))
-            held.callback(setattr, threading, "excepthook", threading.excepthook)
-            threading.excepthook = lambda _: None  # TensorBoard's thread hands its errors on too
-            held.enter_context(run.open_curves())
-            print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
-            again = command() if args.run_dir else command("--run-dir", str(folder))
-            held.callback(lambda: say(f"\nStopped. To go on:\n{again}\n") if run.signal else None)
+    with lock(folder), ExitStack() as cleanup:
+        run = Run(args, name, folder / weights, device)
+        with atomic(folder / "code" / SCRIPT_SHA256[:8] / f"{SCRIPT}.py") as file:
+            file.write(SOURCE)
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            handle_signals(run, cleanup)
+        if args.track:
+            track(args, title, run.header["run_id"], cleanup)
+        with writing(folder):
+            run.open_curves()
+        print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
+        try:
             yield run
-    except filelock.Timeout:
-        sys.exit(f"error: another process is running in {folder}; change --run-dir")
-    except (OSError, torch.OutOfMemoryError) as error:  # such as a full disk, or a read-only one
-        sys.exit(f"error: {error}")
+        except torch.OutOfMemoryError as error:
+            sys.exit(busy_gpu(error))
+        except torch._dynamo.exc.TorchDynamoException as error:
+            fix = f"leave out --compile, and resume with --run-dir {shlex.quote(str(folder))}"
+            sys.exit(f"\nerror: compiling failed ({str(error).strip().splitlines()[0]}); {fix}")
+        finally:
+            with writing(folder):
+                run.writer.close()
+            if run.signal:
+                again = command() if args.run_dir else command("--run-dir", str(folder))
+                say(f"\nStopped. To resume:\n{again}\n")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.12.1", "filelock>=3.15", "gymnasium>=1.4", "numpy", "opencv-python-headless",
-#     "pillow", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
+#     "ale-py>=0.12.1", "gymnasium>=1.4", "numpy", "opencv-python-headless", "pillow",
+#     "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
 # ]
 # ///
 """Pretrains an encoder on Atari frames with TOV-VICReg, or with VICReg, DINO or MoCo v3.
@@ -26,6 +26,7 @@ diagnostics and what every script has.
 import copy
 import ctypes
 import difflib
+import fcntl
 import gc
 import gzip
 import hashlib
@@ -37,6 +38,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -49,10 +51,9 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, TextIO
 
 import ale_py
-import filelock
 import gymnasium as gym
 import numpy as np
 import torch
@@ -168,12 +169,10 @@ class Args:
     @property
     def weights(self) -> tuple[float, float, float]:
         """The coefficients of the invariance, variance and covariance terms."""
-        assert self.covariance_weight is not None
         return self.invariance_weight, self.variance_weight, self.covariance_weight
 
     @property
     def peak_rate(self) -> float:
-        assert self.learning_rate is not None
         return self.learning_rate * self.batch_size / 256
 
 
@@ -499,7 +498,7 @@ class Dataset:
     """Every frame once, as uint8: on the GPU if they fit beside the work, or else on the host."""
 
     def __init__(self, args: Args, device: torch.device, corrected: bool = True) -> None:
-        """`corrected` is False only to resume the oldest runs: see load_data."""
+        """`corrected` is False only to resume a run of the first release: see load_data."""
         self.args = args
         sources = find_sources(args, corrected)
         self.files = [str(source) for source in sources if args.data]
@@ -708,7 +707,7 @@ class Agent(nn.Module):
 
 
 def main(args: Args | None = None) -> None:
-    args = args or parse_flags()
+    args = args or tyro.cli(Args)
     device = set_up(args)
     name = args.games[0] if len(args.games) == 1 else f"{len(args.games)}-games"
     with open_run(args, name, "encoder.pt", device) as run:
@@ -954,7 +953,7 @@ def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
 # --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
 
 
-def find_sources(args: Any, corrected: bool) -> dict[Any, int]:
+def find_sources(args: Args, corrected: bool) -> dict[Any, int]:
     """The rows to take from each file or, without --data, from each game."""
     if not args.data:
         return dict.fromkeys(args.games, args.max_frames)
@@ -964,7 +963,7 @@ def find_sources(args: Any, corrected: bool) -> dict[Any, int]:
         files = found.get(game, {})
         numbers = args.checkpoints or (in_time_order(files) if corrected else sorted(files))
         if not args.checkpoints and 25 in files:  # the authors' choice: early, middle and late play
-            numbers = {1, 25, numbers[-1]} & files.keys()
+            numbers = list({1, 25, numbers[-1]} & files.keys())
         if not files or set(numbers) - files.keys():
             problem = f"the checkpoints of {game} in {args.data} are {sorted(files)}"
             sys.exit(f"error: {problem}; change --games or --checkpoints")
@@ -973,12 +972,16 @@ def find_sources(args: Any, corrected: bool) -> dict[Any, int]:
 
 
 def load_data(run: "Run", device: torch.device) -> Dataset:
-    """A resumed run keeps its data. The oldest misread SGI's numbers and a ring's newest row."""
+    """Reads the data, and checks that a resumed run gets the samples that it began with.
+
+    The first release took SGI's file 501 for the latest play, and let samples cross the place
+    where a full buffer was last written. `corrected=False` repeats both mistakes for its runs.
+    """
     for corrected in True, False:
         data = Dataset(run.args, device, corrected)
         if run.saved.get("data", data.checksum) == data.checksum:
             if not corrected:
-                say("warning: this run goes on with misread data; a new run would not\n")
+                say("warning: this run keeps the misread data that it began with\n")
             return data
         del data  # before its memory is needed again
         torch.cuda.empty_cache()
@@ -1277,7 +1280,6 @@ def attention_maps(vit: Any, obs: Tensor) -> Tensor:
 @torch.no_grad()
 def log_pictures(run: "Run", method: Any, stacks: Tensor) -> None:
     """Eight samples, above a row for each view, and above a row for each attention head."""
-    run.folder.mkdir(parents=True, exist_ok=True)  # as in Run.log
     stacks = stacks[:, :8] / 255
     samples = stacks[0]
     views = [F.interpolate(view[: len(samples)], size=84) for view in method.augment(stacks)]
@@ -1335,7 +1337,8 @@ def check_args(args: Args) -> None:
 # --- The same in every script: the device, CUDA graphs and the run folder ---
 
 SCRIPT = Path(__file__).stem
-SCRIPT_SHA256 = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()  # before any later edit
+SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited during the run
+SCRIPT_SHA256 = hashlib.sha256(SOURCE).hexdigest()
 FORMAT = 1  # of every file written
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
@@ -1344,15 +1347,6 @@ CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pyt
 
 def as_path(value: Any) -> Any:
     return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
-
-
-def parse_flags() -> Args:
-    try:
-        return tyro.cli(Args)
-    except SystemExit as refusal:
-        if refusal.code == 2 and re.search(r"(?i)save.model|true|false|\de\d", str(sys.argv[1:])):
-            say("Write --no-cuda for --cuda False and 100000 for 1e5; the model is always saved.\n")
-        raise
 
 
 def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
@@ -1375,9 +1369,11 @@ def set_up(args: Args) -> torch.device:
     try:
         torch.ones(1, device="cuda").item()
     except (AssertionError, RuntimeError) as error:
-        cure = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
-        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{cure}")
-    torch.cuda.empty_cache()  # of an earlier run in this process, which would count as taken
+        if re.search("busy|out of memory", str(error)):
+            sys.exit(busy_gpu(error))
+        fix = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
+        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{fix}")
+    torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
     torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
@@ -1385,11 +1381,28 @@ def set_up(args: Args) -> torch.device:
     return torch.device("cuda")
 
 
+def busy_gpu(problem: Exception | str) -> str:
+    """The error for a GPU that has no room for this run."""
+    try:
+        free = "{:.1f} of {:.1f} GB".format(*(size / 1e9 for size in torch.cuda.mem_get_info()))
+    except (AssertionError, RuntimeError):  # torch cannot ask a card that it cannot start on
+        query = "nvidia-smi --query-gpu=index,memory.free --format=csv,noheader 2>/dev/null"
+        free = subprocess.getoutput(query).replace("\n", "; ") or "unknown"
+    advice = "If other processes hold the GPU, wait for them, or start fewer runs at once"
+    return f"error: {str(problem).splitlines()[0]}. Free memory: {free}. {advice}"
+
+
 def require_memory(size: float, device: torch.device, flags: str) -> None:
-    """Announces what fits too, since a cluster's own limit kills without a word."""
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > 0.9 * (torch.cuda.mem_get_info()[0] if device.type == "cuda" else host):
-        sys.exit(f"error: {size / 1e9:.1f} GB do not fit on the {device.type}; lower {flags}")
+    """Exits if the allocation cannot fit. Prints its size, to explain a later kill for memory."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = total
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+    problem = f"{size / 1e9:.1f} GB do not fit on the {device.type}"
+    if size > 0.9 * total:
+        sys.exit(f"error: {problem}; lower {flags}")
+    if size > 0.9 * free:
+        sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
@@ -1430,6 +1443,8 @@ class Graphed:
             try:
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.outputs = self.function(*self.inputs)
+            except torch.OutOfMemoryError as error:
+                sys.exit(busy_gpu(error))
             except RuntimeError as error:
                 raise RuntimeError("CUDA graph capture failed; use --no-cudagraphs") from error
         self.graph.replay()
@@ -1448,20 +1463,28 @@ def progress(items: Any, name: str, **options: Any) -> tqdm:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Gives a short error, with no traceback, if one of the run's own files cannot be written."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
     draft = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -1493,22 +1516,34 @@ def command(*more: str) -> str:
     return shlex.join([sys.executable, *sys.orig_argv[1:], *more])  # a later flag overrides
 
 
+def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
+    """Refuses to resume with a flag that would change the result."""
+    for name in sorted(saved_flags.keys() - flags.keys()):
+        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+
+    # A flag that the script has gained since the run began must have its default.
+    with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
+    before = flags_of(with_defaults) | saved_flags
+    changed = [x for x in flags if flags[x] != before[x] and not re.fullmatch(FREE_FLAGS, x)]
+    if changed:
+        were = ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed)
+        working = command(*(word for name in changed for word in as_flag(name, before[name])))
+        sys.exit(f"error: in {folder}, {were}. Change --run-dir, or resume with:\n{working}")
+
+
 def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
-    """What an earlier start of this same run saved, if anything. Another run is refused."""
+    """What an earlier start of this run saved, or {} for a new run. Another run is refused."""
     if not path.exists() and not path.with_name("results.json").exists():
         return {}
     saved = load(path) if path.exists() else {}
     if saved.get("script") != SCRIPT or saved["format"] > FORMAT:
-        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can go on with")
-    known = Args(**{name: value for name, value in flags.items() if name in saved["args"]})
-    before = flags_of(known) | saved["args"]  # a flag gained since then had its default
-    changed = [x for x in before if before[x] != flags.get(x) and not re.fullmatch(FREE_FLAGS, x)]
-    if were := ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed):
-        kept = command(*(word for name in changed for word in as_flag(name, before[name])))
-        sys.exit(f"error: in {path.parent}, {were}. Change --run-dir, or go on with:\n{kept}")
-    if saved.setdefault("script_sha256", [None])[-1] != SCRIPT_SHA256:
+        sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can resume")
+    require_same_flags(flags, saved["args"], path.parent)
+
+    versions = saved.setdefault("script_sha256", [None])  # the oldest files recorded none
+    if versions[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
-        saved["script_sha256"].append(SCRIPT_SHA256)
+        versions.append(SCRIPT_SHA256)
     return saved
 
 
@@ -1524,8 +1559,8 @@ class Run:
         self.saved = read_run(flags_of(args), weights if self.finished else self.checkpoint)
         self.step: int = self.saved.get("step", 0)
         self.began = time.time() - self.saved.get("seconds", 0)
-        self.owes_evaluation = self.saved.get("owes_evaluation", False)
-        self.signal = 0  # the number of the one that asked for a stop
+        self.evaluation_pending = self.saved.get("owes_evaluation", False)
+        self.signal = 0  # the signal that asked for a stop, once one has
         self.mid_step = False
         self.gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
         self.header = {  # of every file
@@ -1541,16 +1576,15 @@ class Run:
             "pretrained_sha256": self.saved.get("pretrained_sha256"),
         }
 
-    def open_curves(self) -> SummaryWriter:
-        """purge_step hides what was logged after the checkpoint."""
+    def open_curves(self) -> None:
+        """purge_step hides the points that a killed run logged after its last checkpoint."""
         self.writer = SummaryWriter(self.folder.absolute(), purge_step=self.step + 1, flush_secs=10)
         escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
         rows = [f"|{name}|{str(x).translate(escapes)}|" for name, x in asdict(self.args).items()]
         self.writer.add_text("hyperparameters", "\n".join(["|flag|value|", "|-|-|", *rows]))
-        return self.writer
 
     def restore(self, agent: Agent) -> None:
-        """Goes on from the checkpoint. Call it last: it sets the random generators."""
+        """Loads the checkpoint into the agent. Call it last: it sets the random generators."""
         agent.load_state_dict(self.saved["agent"])
         for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
@@ -1568,7 +1602,7 @@ class Run:
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
-    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+    def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
         """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
@@ -1587,11 +1621,13 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            if stopping or self.every(self.args.checkpoint_every):
-                self.writer.flush()
+            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            if stopping or compiles_next or self.every(self.args.checkpoint_every):
+                with writing(self.folder):
+                    self.writer.flush()
                 parts["rng"] = torch.get_rng_state()
                 parts["cuda_rng"] = self.gpu and torch.cuda.get_rng_state()
-                parts["owes_evaluation"] = self.owes_evaluation
+                parts["owes_evaluation"] = self.evaluation_pending
                 self.save(self.checkpoint, agent=agent, optimizers=agent.optimizers, **parts)
             if stopping:
                 break
@@ -1600,8 +1636,8 @@ class Run:
             sys.exit(128 + self.signal)
 
     def stop(self, number: int, _frame: Any) -> None:
-        """Handles a signal. One that comes during a step waits for steps() to save."""
-        if not self.signal:  # a second one must not interrupt the saving
+        """Handles a signal. During a step, it only tells steps() to save and exit after it."""
+        if not self.signal:  # a second signal must not interrupt the saving
             self.signal = number
             if not self.mid_step:
                 sys.exit(128 + number)
@@ -1617,8 +1653,8 @@ class Run:
     def log(self, metrics: dict[str, Any]) -> None:
         for tag, value in metrics.items():
             self.check(tag, float(value))
-            self.folder.mkdir(parents=True, exist_ok=True)  # again, should someone have moved it
-            self.writer.add_scalar(tag, float(value), self.step)
+            with writing(self.folder):
+                self.writer.add_scalar(tag, float(value), self.step)
             if tag == "charts/episodic_return":
                 self.bar.set_postfix({"return": value}, refresh=False)
 
@@ -1630,7 +1666,7 @@ class Run:
         path = self.folder / "results.json"
         try:
             latest = dict(json.loads(path.read_bytes())) if path.exists() else dict(results)
-        except (TypeError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
         earlier = [*latest.pop("earlier_evaluations", []), latest]
         earlier = [old for old in earlier if old | seconds != results]
@@ -1640,7 +1676,29 @@ class Run:
         print(f"{summary}\nRun folder: {self.folder}")
 
 
-def track(args: Args, title: str, run_id: str) -> Any:
+def lock(folder: Path) -> TextIO:
+    """Keeps a second process out of the folder, until the file is closed or we are killed."""
+    with writing(folder):
+        folder.resolve().mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("w")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"error: another process is running in {folder}; change --run-dir")
+    except OSError:  # as on some Lustre and NFS mounts
+        say(f"warning: this file system has no locks, so start no second run in {folder}\n")
+    return file
+
+
+def handle_signals(run: Run, cleanup: ExitStack) -> None:
+    """Has each stop signal save the run, unless it is ignored, as SIGHUP is under nohup."""
+    for number in STOP_SIGNALS:
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+            old_handler = signal.signal(number, run.stop)
+            cleanup.callback(signal.signal, number, old_handler)
+
+
+def track(args: Args, title: str, run_id: str, cleanup: ExitStack) -> None:
     """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
     place: dict = {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
     try:
@@ -1651,7 +1709,7 @@ def track(args: Args, title: str, run_id: str) -> Any:
         sys.exit(f"error: --track cannot start ({error}); pip install wandb, and log in")
     run.config.update(flags_of(args), allow_val_change=True)
     run.define_metric("*", step_metric="global_step")
-    return run
+    cleanup.push(lambda failure, *_: run.finish(exit_code=1 if failure else 0))
 
 
 @contextmanager
@@ -1659,30 +1717,30 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
     """Holds the run folder, its curves and the stop signals for as long as the block lasts."""
     title = f"{name}__{args.exp_name}__{args.seed}".replace("/", "-")
     folder = args.run_dir or Path("runs", f"{title}__{time.time_ns() // 1000}")
-    lock = folder.resolve() / ".lock"  # the system unlocks it if we are killed
-    try:
-        with ExitStack() as held:
-            held.enter_context(filelock.FileLock(lock, timeout=0))
-            held.callback(lock.unlink, missing_ok=True)
-            run = Run(args, name, folder / weights, device)
-            for number in STOP_SIGNALS:
-                ignored = signal.getsignal(number) == signal.SIG_IGN  # as SIGHUP is, under nohup
-                if number == signal.SIGINT or not ignored:
-                    held.callback(signal.signal, number, signal.signal(number, run.stop))
-            if args.track:
-                tracker = track(args, title, run.header["run_id"])
-                held.push(lambda failure, *_: tracker.finish(exit_code=1 if failure else 0))
-            held.callback(setattr, threading, "excepthook", threading.excepthook)
-            threading.excepthook = lambda _: None  # TensorBoard's thread hands its errors on too
-            held.enter_context(run.open_curves())
-            print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
-            again = command() if args.run_dir else command("--run-dir", str(folder))
-            held.callback(lambda: say(f"\nStopped. To go on:\n{again}\n") if run.signal else None)
+    with lock(folder), ExitStack() as cleanup:
+        run = Run(args, name, folder / weights, device)
+        with atomic(folder / "code" / SCRIPT_SHA256[:8] / f"{SCRIPT}.py") as file:
+            file.write(SOURCE)
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            handle_signals(run, cleanup)
+        if args.track:
+            track(args, title, run.header["run_id"], cleanup)
+        with writing(folder):
+            run.open_curves()
+        print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
+        try:
             yield run
-    except filelock.Timeout:
-        sys.exit(f"error: another process is running in {folder}; change --run-dir")
-    except (OSError, torch.OutOfMemoryError) as error:  # such as a full disk, or a read-only one
-        sys.exit(f"error: {error}")
+        except torch.OutOfMemoryError as error:
+            sys.exit(busy_gpu(error))
+        except torch._dynamo.exc.TorchDynamoException as error:
+            fix = f"leave out --compile, and resume with --run-dir {shlex.quote(str(folder))}"
+            sys.exit(f"\nerror: compiling failed ({str(error).strip().splitlines()[0]}); {fix}")
+        finally:
+            with writing(folder):
+                run.writer.close()
+            if run.signal:
+                again = command() if args.run_dir else command("--run-dir", str(folder))
+                say(f"\nStopped. To resume:\n{again}\n")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import tyro
-from analyze_figures import draw_all
-from analyze_inputs import (
+from analyzing.figures import draw_all
+from analyzing.inputs import (
     Frames,
     choose_frames,
     find_file,
@@ -23,8 +23,8 @@ from analyze_inputs import (
     played,
     recorded,
 )
-from analyze_measures import Analysis, analyse, pictured, read_out
-from report_formats import Markdown
+from analyzing.measures import Analysis, analyse, pictured, read_out
+from reporting.formats import Markdown
 
 import linear_probe as probe
 

@@ -23,7 +23,7 @@ from typing import Any
 import speed
 import torch
 import tyro
-from speed_measure import ROOT, measure_apart
+from timing.measure import ROOT, measure_apart
 
 import spr_ssl_atari as spr
 
@@ -97,7 +97,7 @@ def timing(script: str, cuda: bool) -> tuple[str, dict[str, Any]]:
 
 
 def breakout(seed: int, cuda: bool) -> tuple[str, dict[str, Any]]:
-    from report_band import band_at  # it needs the benchmark extra
+    from reporting.band import band_at  # it needs the benchmark extra
 
     folder = Path(f"runs/check_gpu__{seed}__{int(time.time())}").absolute()
     flags = BREAKOUT if cuda else f"{BREAKOUT} {TINY_BREAKOUT} --exp-name rehearsal"

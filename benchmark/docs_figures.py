@@ -17,9 +17,9 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image, ImageSequence
-from report_band import draw_band
-from report_curves import read_events, smoothed
-from report_games import RANDOM_AND_HUMAN, WHOLE_RUN
+from reporting.band import draw_band
+from reporting.curves import read_events, smoothed
+from reporting.games import RANDOM_AND_HUMAN, WHOLE_RUN
 
 DOCS = Path(__file__).parents[1] / "docs"
 SCORES = "charts/episodic_return"

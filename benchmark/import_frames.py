@@ -19,10 +19,10 @@ import filelock
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from import_datasets import find_datasets
-from import_recordings import IMAGES, find_recordings
-from import_rows import Source, walk
-from import_writer import convert
+from importing.datasets import find_datasets
+from importing.recordings import IMAGES, find_recordings
+from importing.rows import Source, walk
+from importing.writer import convert
 
 from linear_probe import as_game
 from rainbow_vit_atari import FIELDS

@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Literal
 
 import tyro
-from report_band import needs_band, print_on_track, under_way, without_final_scores
-from report_canvas import Canvas
-from report_figures import draw_scores
-from report_formats import FORMATS, Markdown
-from report_games import WHOLE_RUN
-from report_inputs import read_paths
-from report_methods import Method, keep_games, labelled, read_table
-from report_score_files import looks_normalised
-from report_tables import (
+from reporting.band import needs_band, print_on_track, under_way, without_final_scores
+from reporting.canvas import Canvas
+from reporting.figures import draw_scores
+from reporting.formats import FORMATS, Markdown
+from reporting.games import WHOLE_RUN
+from reporting.inputs import read_paths
+from reporting.methods import Method, keep_games, labelled, read_table
+from reporting.score_files import looks_normalised
+from reporting.tables import (
     print_aggregates,
     print_correlation,
     print_improvements,
     print_probe_baselines,
     print_scores,
 )
-from report_trends import check_choices, draw_against, draw_all_curves, draw_iqm_by_step
+from reporting.trends import check_choices, draw_against, draw_all_curves, draw_iqm_by_step
 
 TITLES = {"atari": "Atari", "dmc": "DMControl", "probe": "Linear probe, weighted F1"}
 

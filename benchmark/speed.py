@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import tyro
-from speed_measure import GPU, MODES, Case, measure_apart
+from timing.measure import GPU, MODES, Case, measure_apart
 
 SPR = "--learning-starts 200"
 DER = "--learning-starts 200 --encoder der"

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import tyro
-from sweep_check import check
-from sweep_job import Job
-from sweep_local import check_gpus, run_here
-from sweep_outcomes import sum_up, warn_of_other_code
-from sweep_plan import find_script, plan
-from sweep_slurm import run_on_slurm, sbatch_options
+from sweeping.check import check
+from sweeping.job import Job
+from sweeping.local import check_gpus, run_here
+from sweeping.outcomes import sum_up, warn_of_other_code
+from sweeping.plan import find_script, plan
+from sweeping.slurm import run_on_slurm, sbatch_options
 from tqdm import tqdm
 
 

@@ -8,37 +8,50 @@ import torch
 from short_runs import (
     SCRIPTS,
     SMALL_VIT,
+    bbf,
     curve,
     flatten,
     measure_gradients_every,
     pretrain,
     results,
+    sac,
     signal_at,
+    spr,
     train,
 )
 
 pytestmark = pytest.mark.cuda
+
+
+def objectives(script):
+    """Each is also the name of a variant, and every case runs with and without --compile."""
+    return list(dict.fromkeys(variant.objective for variant in script.VARIANTS.values()))
+
+
 CASES = [  # a few dozen updates each, and the step at which to stop halfway
-    *(("spr", f"--ssl {ssl} --total-timesteps 60", 42) for ssl in ("byol", "barlow", "vicreg-non")),
-    *(("spr", f"--ssl {ssl} --total-timesteps 60", 42) for ssl in ("infonce", "sigreg")),
+    *(("spr", f"--ssl {ssl} --total-timesteps 60", 42) for ssl in [*objectives(spr), "vicreg-non"]),
     *(
         ("rainbow", f"{encoder} --total-timesteps 60", 42)
         for encoder in ("--encoder der", "--encoder resnet", SMALL_VIT)
     ),
-    *(
-        ("pretrain", f"--ssl {ssl} {SMALL_VIT} --epochs 5", 12)
-        for ssl in ("tov-vicreg", "dino", "moco")
-    ),
+    *(("pretrain", f"--ssl {ssl} {SMALL_VIT} --epochs 5", 12) for ssl in pretrain.BASE_RATES),
     ("pretrain", f"{SMALL_VIT} --epochs 5 --bf16", 12),
     ("pretrain", f"--ssl dino {SMALL_VIT} --epochs 5 --recompute True", 12),
     ("spr", "--total-timesteps 60 --eval-every 9", 42),
     *(
         ("bbf", f"{flags} --replay-ratio 2 --total-timesteps 62 --reset-interval 12", 45)
-        for flags in ("--prioritized", "--ssl barlow", "--agent sr-spr --ssl vicreg")
+        for flags in [
+            "--prioritized",
+            "--agent sr-spr --ssl vicreg",
+            *(f"--ssl {ssl}" for ssl in objectives(bbf)),
+        ]
     ),
     ("probe", "--epochs 6", 12),
     ("probe", "--epochs 6 --no-freeze-encoder", 12),
-    *(("sac", f"--ssl {ssl} --total-timesteps 110", 71) for ssl in ("playvirtual", "vicreg")),
+    *(
+        ("sac", f"--ssl {ssl} --total-timesteps 110", 71)
+        for ssl in ["playvirtual", *objectives(sac)]
+    ),
 ]
 
 

@@ -13,7 +13,18 @@ import pytest
 import sweep
 import torch
 from graph_checks import FakeGPU
-from short_runs import ROOT, SCRIPTS, SMALL_VIT, flatten, parse, pretrain, probe, sac, spr, train
+from short_runs import (
+    ROOT,
+    SMALL_VIT,
+    flatten,
+    parse,
+    pretrain,
+    probe,
+    sac,
+    spr,
+    train,
+    two_scripts,
+)
 from spies import Spy
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
@@ -89,6 +100,32 @@ def test_when_torch_sees_no_card(variables, built, driver, refused, monkeypatch)
         assert spr.set_up(spr.Args()).type == "cpu"
 
 
+@pytest.mark.parametrize("error", ["device(s) is/are busy or unavailable", "out of memory"])
+def test_a_card_that_others_hold_is_not_blamed_on_torch(error, card, monkeypatch):
+    card(error=f"CUDA error: {error}\nFor debugging")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", mock.Mock(side_effect=RuntimeError(error)))
+    monkeypatch.setattr(subprocess, "getoutput", lambda _: "0, 12 MiB\n1, 80 MiB")
+    with pytest.raises(SystemExit, match=r"0, 12 MiB; 1, 80 MiB\. If other processes") as refused:
+        spr.set_up(spr.Args())
+    assert error in refused.value.code and "pip install" not in refused.value.code
+
+
+@pytest.mark.parametrize("where", ["buffer", "capture", "update"])
+def test_a_full_card_is_reported_with_its_free_memory(where, toy_world, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0.5e9, 16e9))
+    full = torch.OutOfMemoryError("CUDA out of memory")
+    with pytest.raises(SystemExit, match=r"0\.5 of 16\.0 GB\. If other processes") as refused:
+        if where == "buffer":
+            spr.require_memory(0.85e9, CUDA, "--buffer-size")
+        elif where == "capture":
+            update = FakeGPU(monkeypatch).graphed(mock.Mock(side_effect=[1, 2, 3, full]))
+            for _ in range(4):
+                update()
+        else:
+            train("probe", each_step=mock.Mock(side_effect=full))
+    assert "--" not in refused.value.code  # no flag is to blame
+
+
 class Elsewhere(torch.Tensor):
     """Stands for a tensor on a GPU: it can be saved only by way of cpu()."""
 
@@ -99,7 +136,7 @@ class Elsewhere(torch.Tensor):
         raise AssertionError("a tensor was saved on its device")
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@two_scripts
 def test_every_tensor_is_saved_on_the_cpu(name, toy_world, monkeypatch):
     for owner in torch.nn.Module, torch.optim.Optimizer:
 
@@ -152,7 +189,7 @@ def test_torchs_own_cache_is_given_back_before_memory_is_counted(card, monkeypat
 @pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
 def test_threads_follow_the_affinity():
     """Evaluation and the emulator take their count from torch."""
-    code = "import sweep_local, torch; print(sweep_local.usable_cores(), torch.get_num_threads())"
+    code = "import sweeping.job as job, torch; print(job.usable_cores(), torch.get_num_threads())"
     command = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, "-c", code]
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
     assert subprocess.check_output(command, cwd=ROOT / "benchmark", env=environment) == b"1 1\n"
@@ -327,17 +364,20 @@ def test_a_software_renderer_gets_a_warning(renderer, warns, capsys):
     [
         ([None, None, 0, None], "3", None, "2"),  # a driver that numbers the visible GPUs
         ([1, 0, 3, 2, None], "3", None, "2"),  # and one that numbers them all
+        ([None, 0], "GPU-8932f937", None, "1"),
+        ([1, 0], "GPU-8932f937", None, "unknown"),
         ([None], "0", None, None),  # Mesa alone
         ([1, 0], "0", "0", "0"),  # the user's choice stands
     ],
 )
-def test_sac_renders_on_the_gpu_that_it_trains_on(numbers, visible, chosen, expected, card):
+def test_sac_renders_on_the_gpu_that_it_trains_on(numbers, visible, chosen, expected, card, capsys):
     def number(device, _):
         if numbers[device] is None:
             raise RuntimeError("EGL_BAD_ATTRIBUTE")
         return numbers[device]
 
     card()
+    sac.render_on_the_training_gpu.cache_clear()
     egl = mock.Mock(eglQueryDevicesEXT=lambda: range(len(numbers)), eglQueryDeviceAttribEXT=number)
     environment = {"MUJOCO_GL": "egl", "CUDA_VISIBLE_DEVICES": visible}
     if chosen:
@@ -346,5 +386,8 @@ def test_sac_renders_on_the_gpu_that_it_trains_on(numbers, visible, chosen, expe
         mock.patch.dict(sys.modules, {"mujoco.egl": SimpleNamespace(egl_ext=egl)}),
         mock.patch.dict(os.environ, environment, clear=True),
         sac.rendering(),
+        sac.rendering(),
     ):
-        assert os.environ.get("MUJOCO_EGL_DEVICE_ID") == expected
+        device = os.environ.get("MUJOCO_EGL_DEVICE_ID")
+    assert device == (None if expected == "unknown" else expected)
+    assert capsys.readouterr().err.count("MUJOCO_EGL_DEVICE_ID") == (expected == "unknown")

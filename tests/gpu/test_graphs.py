@@ -1,13 +1,17 @@
 """What a CUDA graph needs of the functions that each main hands to Graphed, checked on a CPU."""
 
+import os
+import re
 import sys
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from graph_checks import Checked, FakeGPU, run_until_checked, with_contract
-from short_runs import SCRIPTS, SMALL_VIT, bbf, pretrain, sac, spr, train
+from processes import start
+from short_runs import SCRIPTS, SHORT, SMALL_VIT, bbf, flatten, pretrain, sac, spr, train
 from torch.utils._pytree import tree_map_only
 
 CPU = torch.device("cpu")
@@ -106,8 +110,49 @@ def test_compile_sees_whole_losses_and_compiles_once(name, flags, toy_world, mon
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
     compiled = train(name, f"{flags} --compile", "compiled").agent.state_dict()
-    assert len(graphs) == (3 if name == "sac" else 1)
     torch.testing.assert_close(compiled, train(name, flags).agent.state_dict())
+    if name == "sac":  # its convolutions alone, for each batch size, with and without a gradient
+        assert 1 <= len(graphs) < torch._dynamo.config.recompile_limit
+        calls = [node.target for graph in graphs for node in graph.graph.nodes]
+        assert calls.count(torch.conv2d) == 4 * len(graphs) and F.linear not in calls
+    else:
+        assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "steps_before"),
+    [("spr", 25), ("rainbow", 25), ("bbf", 29), ("sac", 30), ("pretrain", 0), ("probe", 0)],
+)
+def test_a_failed_compile_ends_in_one_line_and_loses_no_step(
+    name, steps_before, toy_world, monkeypatch
+):
+    def backend(*_):
+        raise RuntimeError("PassManager::run failed\nand a page more")
+
+    whole = train(name, folder="whole")
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    with pytest.raises(SystemExit, match=r"leave out --compile.*--run-dir run$") as stopped:
+        train(name, "--compile")
+    assert len(stopped.value.code.strip().splitlines()) == 1
+    resumed = train(name)
+    assert resumed.steps == whole.steps - steps_before
+    assert torch.equal(flatten(resumed.agent), flatten(whole.agent))
+
+
+def test_a_missing_compiler_ends_in_one_line(toy_world, monkeypatch):
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.getcwd())
+    process = start("linear_probe", f"{SHORT['probe']} --compile")
+    _, err = process.communicate()
+    assert process.returncode == 1 and "Traceback" not in err
+    assert re.search(r"C\+\+ compiler.*leave out --compile", err.splitlines()[-1])
+
+
+@pytest.mark.parametrize(("repeat", "starts", "expected"), [(4, 1000, 4000), (3, 335, 1003)])
+def test_sacs_first_update_in_control_steps(repeat, starts, expected, toy_world):
+    args = sac.Args(env_id="toy", action_repeat=repeat, learning_starts=starts)
+    assert sac.random_control_steps(args) == expected
 
 
 @pytest.mark.parametrize("calls", [1, 3, 4, 9])

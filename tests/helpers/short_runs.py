@@ -46,6 +46,8 @@ SHORT = {
 SMALL_VIT = "--encoder vit --patch-size 28"
 HALFWAY = {"spr": 31, "rainbow": 31, "pretrain": 3, "probe": 7, "sac": 47, "bbf": 31}
 every_script = pytest.mark.parametrize("name", SCRIPTS)
+# The block that every script ends with has the same text in all, so one or two stand for the six.
+two_scripts = pytest.mark.parametrize("name", ["spr", "probe"])
 
 
 def parse(name, flags=""):
@@ -107,4 +109,4 @@ def interrupt(name, flags="", number=signal.SIGTERM):
 
 
 def contents(folder="run"):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}

@@ -58,8 +58,14 @@ class Spy:
         """Watches an Agent.update that does nothing, for tests of its inputs alone."""
         return self.watch(script.Agent, "update", stub=lambda call: {})
 
+    def skip_gradients(self, script):
+        """SPR and BBF compute their loss once more to measure it, which would count as a call."""
+        if hasattr(script, "measure_gradients"):
+            self.monkeypatch.setattr(script, "measure_gradients", lambda *_: {})
+
     def train(self, name, flags="", **options):
         """short_runs.train, keeping count of the steps."""
+        self.skip_gradients(SCRIPTS[name])
         run_class = SCRIPTS[name].Run
         steps = run_class.steps
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,42 @@ def test_going_on_with_other_code_says_so_and_records_both(edit, capsys):
     train("probe")
     assert "linear_probe.py has changed since this run was saved" in capsys.readouterr().err
     assert results()["script_sha256"] == hashes
+    for digest in hashes:  # the folder keeps each version as it was when it ran
+        copy = Path("run/code", digest[:8], "linear_probe.py")
+        assert hashlib.sha256(copy.read_bytes()).hexdigest() == digest
+
+
+def test_a_run_resumes_after_its_flag_is_removed(edit, capsys):
+    original = SCRIPTS["probe"]
+    whole = train("probe", folder="whole")
+    edit("probe", (POST_INIT, "    bonus: float = 0.0\n\n"))
+    interrupt("probe", "--bonus 2")
+    SCRIPTS["probe"] = original
+    assert torch.equal(flatten(train("probe").agent), flatten(whole.agent))
+    assert "warning: this run had bonus=2.0" in capsys.readouterr().err
+
+
+def test_an_error_in_your_own_code_keeps_its_traceback():
+    with pytest.raises(FileNotFoundError, match=r"mine\.txt"):
+        train("probe", each_step=lambda *_: Path("mine.txt").read_text())
+
+
+def test_an_error_in_your_own_thread_is_shown(monkeypatch):
+    def start_a_loader(*_):
+        thread = threading.Thread(target=lambda: 1 / 0)
+        thread.start()
+        thread.join()
+
+    shown = []
+    monkeypatch.setattr(threading, "excepthook", lambda failure: shown.append(failure.exc_type))
+    train("probe", each_step=start_a_loader)
+    assert shown == [ZeroDivisionError] * 10
+
+
+def test_main_runs_outside_the_main_thread():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(SCRIPTS["probe"].main, parse("probe", "--run-dir run")).result()
+    assert "f1" in results()
 
 
 @pytest.mark.parametrize(
@@ -131,7 +169,8 @@ def test_a_loss_without_a_head(name, edit, monkeypatch):
     losses = Spy(monkeypatch).watch(copy, "mse_loss")
     train(name, "--ssl mse")
     tag = "losses/ssl" if name == "spr" else "losses/prediction"
-    assert curve(tag)[-1][1] == pytest.approx(float(copy.sum_over_jumps(losses[-1].result)))
+    last_update = losses[-2 if name == "spr" else -1]  # SPR then measures its gradients
+    assert curve(tag)[-1][1] == pytest.approx(float(copy.sum_over_jumps(last_update.result)))
     assert results()["exp_name"] == f"{name}-mse"
 
 

@@ -76,7 +76,7 @@ def test_the_example_can_be_captured(name, follow, monkeypatch):
 
 @three_scripts
 def test_a_head_made_after_the_optimisers_stops_the_run_by_name(name, follow):
-    follow(name, before="        self.loss_fns: " if name == "sac" else "        self.loss_fn = ")
+    follow(name, before="        if args.compile:" if name == "sac" else "        self.loss_fn = ")
     with pytest.raises(SystemExit, match="no optimiser trains offsets"):
         train(name, INVERSE, each_step=lambda *_: pytest.fail("it took a step"))
     assert not list(Path("run").glob("*.pt"))

@@ -8,18 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import sweep
-import sweep_local
 from short_runs import ROOT, parse, results, spr, train
+from sweeping import local as sweep_local
 
 PAGE = (ROOT / "docs/recipes.md").read_text()
-
-
-@pytest.mark.parametrize("flags", ["--save-model", "--cuda False", "--total-timesteps 1e5", "--x"])
-def test_cleanrls_ways_are_answered_with_ours(flags, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["script.py", *flags.split()])
-    with pytest.raises(SystemExit, match="2"):
-        spr.main()
-    assert ("the model is always saved" in capsys.readouterr().err) == (flags != "--x")
 
 
 def test_coming_from_cleanrl():

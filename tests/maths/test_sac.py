@@ -107,7 +107,7 @@ def test_real_tasks_step_render_and_resume(name):
     args = sac.Args(env_id=name)
     task = sac.Task(args, stream=0)
     first = task.obs
-    for _ in range(2 * args.repeat + 1):
+    for _ in range(2 * args.action_repeat + 1):
         task.step(np.ones(task.action_dim, np.float32))
     assert task.obs.shape == (9, 100, 100) and task.obs[-3:].std() > 5
     assert not np.array_equal(task.obs, first)

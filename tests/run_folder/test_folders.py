@@ -1,6 +1,7 @@
 """A run folder never lies or loses: other processes, edits, kills, links and full disks."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import multiprocessing
@@ -9,6 +10,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +28,7 @@ from short_runs import (
     sac,
     signal_at,
     train,
+    two_scripts,
 )
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -60,16 +63,27 @@ def test_a_second_process_is_refused_until_the_first_is_killed():
         owner.kill()
         owner.join()
     assert train("probe").steps == 10
-    assert not Path("run/.lock").exists()
 
 
-@every_script
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, 524])  # Lustre, NFS and Cray's DVS
+def test_without_locks_a_run_says_so_once_and_resumes_on_any_node(number, monkeypatch, capsys):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(number, "no locks here")))
+    flags = "--env-id Alien --collect-steps 5 --save-replay out"
+    interrupt("rainbow", flags)
+    Path("run/.lock").write_text("1\nanother-node\n")  # as a killed run of an earlier release left
+    capsys.readouterr()
+    assert train("rainbow", flags).steps == 4
+    assert capsys.readouterr().err.count("this file system has no locks") == 1
+    assert Path("out/Alien/observation_1.gz").exists()
+
+
+@two_scripts
 def test_a_failure_frees_the_folder_and_the_signals(name):
     handlers = [signal.getsignal(number) for number in probe.STOP_SIGNALS]
     with pytest.raises(ZeroDivisionError):
         train(name, each_step=lambda *_: 1 / 0)
     assert [signal.getsignal(number) for number in probe.STOP_SIGNALS] == handlers
-    assert not Path("run/.lock").exists()
+    assert train(name).steps > 0
 
 
 def test_drafts_that_a_kill_left_do_not_pile_up():
@@ -79,7 +93,7 @@ def test_drafts_that_a_kill_left_do_not_pile_up():
     assert not list(Path("run").glob("*.partial"))
 
 
-@every_script
+@two_scripts
 def test_results_record_the_hash_of_the_script(name, capsys):
     train(name)
     assert results()["script_sha256"] == [sha256(SCRIPTS[name].__file__)]
@@ -226,7 +240,7 @@ def test_memory_is_announced_before_it_is_taken(name, monkeypatch, capsys):
     assert "GB on the cpu, set by --" in capsys.readouterr().out
 
 
-@every_script
+@two_scripts
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_disk_that_fills_under_tensorboard(name, monkeypatch):
     def full(*_):

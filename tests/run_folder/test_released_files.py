@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import report_inputs
 import torch
 import toys
+from reporting import inputs as report_inputs
 from short_runs import ROOT, SCRIPTS, SMALL_VIT, flatten, results, signal_at, train
 
 pytestmark = pytest.mark.usefixtures("toy_world")
 RELEASES = {"f5528cc": SCRIPTS.keys() - {"bbf"}, "df1ced9": SCRIPTS.keys()}  # and their scripts
+RELEASES["4ecdcb9"] = SCRIPTS.keys()
 # Each run, and a step about halfway through its updates.
 RUNS = [
     ("spr", "", 31),
@@ -34,6 +35,15 @@ LATER_RUNS = [  # that f5528cc could not make
     ("probe", "--standardize", 7),
     ("bbf", "--prioritized", 31),
     ("bbf", "--agent sr-spr --ssl vicreg --replay-ratio 2 --early-bootstrap", 31),
+]
+LATEST_RUNS = [
+    ("spr", "--ssl infonce", 31),
+    ("spr", "--ssl sigreg", 31),
+    ("bbf", "--ssl sigreg", 31),
+    ("sac", "--ssl infonce", 47),
+    ("rainbow", "", 31),
+    ("pretrain", "--ssl moco --max-frames 12", 2),
+    ("probe", "", 7),
 ]
 oldest = pytest.mark.parametrize("old_scripts", ["f5528cc"], indirect=True)
 
@@ -80,7 +90,11 @@ def outcome(folder):
 
 @pytest.mark.parametrize(
     ("old_scripts", "name", "flags", "halfway"),
-    [*(("f5528cc", *run) for run in RUNS), *(("df1ced9", *run) for run in RUNS + LATER_RUNS)],
+    [
+        *(("f5528cc", *run) for run in RUNS),
+        *(("df1ced9", *run) for run in RUNS + LATER_RUNS),
+        *(("4ecdcb9", *run) for run in LATEST_RUNS),
+    ],
     indirect=["old_scripts"],
 )
 def test_a_released_run(name, flags, halfway, released, request):
@@ -95,7 +109,9 @@ def test_a_released_run(name, flags, halfway, released, request):
     old_results = results("finished")
 
     # The same seed gives the same weights, from the start or from the old checkpoint.
-    fresh = train(name, flags, "fresh")
+    # A default weight may have changed since. A new run must be given it; a resumed run keeps it.
+    weight = old_results["args"].get("ssl_weight")
+    fresh = train(name, flags if weight is None else f"{flags} --ssl-weight {weight}", "fresh")
     resumed = train(name, flags, "stopped")
     assert torch.equal(fresh.initial, old.initial)
     assert resumed.steps == old.steps - halfway
@@ -110,6 +126,14 @@ def test_a_released_run(name, flags, halfway, released, request):
     assert train(name, flags, "finished").steps == 0
     assert outcome("finished") == pytest.approx(old_outcome, rel=1e-5)
     assert old_results.keys() <= results("finished").keys()
+
+
+@pytest.mark.parametrize("old_scripts", ["4ecdcb9"], indirect=True)
+def test_an_old_run_refuses_todays_default_weight_if_it_is_typed(released):
+    with released(), pytest.raises(SystemExit):
+        train("spr", "--ssl vicreg", each_step=signal_at(31))
+    with pytest.raises(SystemExit, match=r"--ssl-weight was 1\.0"):
+        train("spr", "--ssl vicreg --ssl-weight 0.01")
 
 
 @oldest
@@ -139,7 +163,7 @@ def test_a_run_that_misread_its_data_goes_on_with_what_it_read(name, shape, rele
     with pytest.raises(SystemExit, match="143"):
         train(name, flags, each_step=signal_at(3))
     assert train(name, flags).steps == old.steps - 3
-    assert "goes on with misread data" in capsys.readouterr().err
+    assert "keeps the misread data" in capsys.readouterr().err
     if name == "probe":
         assert results("run")["f1"] == results("whole")["f1"]
 

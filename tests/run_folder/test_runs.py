@@ -1,5 +1,6 @@
 """The run folder: what it holds, resuming, and what is refused."""
 
+import os
 import re
 import shlex
 import signal
@@ -24,10 +25,11 @@ from short_runs import (
     results,
     signal_at,
     train,
+    two_scripts,
 )
 
 pytestmark = pytest.mark.usefixtures("toy_world")
-NO_RUN = "run holds no run that this linear_probe.py can go on with"
+NO_RUN = "run holds no run that this linear_probe.py can resume"
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ NO_RUN = "run holds no run that this linear_probe.py can go on with"
 def test_a_resumed_run_is_the_unbroken_run_bit_for_bit(name, flags, capsys):
     whole = train(name, flags, "whole")
     interrupt(name, flags)
-    assert "To go on" in capsys.readouterr().err
+    assert "To resume" in capsys.readouterr().err
     assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == 1
     resumed = train(name, f"{flags} --checkpoint-every 9999 --no-cudagraphs")
 
@@ -98,7 +100,7 @@ def test_the_default_folder_and_the_command_that_goes_on(capsys, monkeypatch):
     assert rb"|exp_name|../a b\|c|" in table
 
 
-@every_script
+@two_scripts
 def test_other_settings_are_refused_by_name(name):
     interrupt(name, number=signal.SIGINT)
     before = contents()
@@ -146,7 +148,7 @@ def test_damaged_and_foreign_files_are_left_alone(damage, message):
 
 def test_a_file_in_place_of_the_folder():
     Path("run").write_text("notes")
-    with pytest.raises(SystemExit, match=r"error: .*File exists: .*run"):
+    with pytest.raises(SystemExit, match=r"error: cannot write run.*File exists"):
         train("probe")
 
 
@@ -186,6 +188,18 @@ def test_a_failed_write_keeps_the_old_file():
         file.write(b"new")
         raise OSError("disk full")
     assert Path("file").read_bytes() == b"old" and not list(Path().glob("*.partial"))
+
+
+def test_a_file_is_on_the_disk_before_it_takes_its_name(monkeypatch):
+    synced = []
+
+    def fsync(descriptor):
+        synced.append((os.fstat(descriptor).st_size, Path("file").exists()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with SCRIPTS["spr"].atomic(Path("file")) as file:
+        file.write(b"new")
+    assert synced == [(3, False)]
 
 
 def test_runs_that_start_in_the_same_second_get_their_own_folders():

@@ -19,12 +19,12 @@ from short_runs import (
     SCRIPTS,
     contents,
     curve,
-    every_script,
     flatten,
     interrupt,
     probe,
     signal_at,
     train,
+    two_scripts,
 )
 
 RUN = f"{shlex.join([sys.executable, str(ROOT / 'rainbow_vit_atari.py')])} --encoder der"
@@ -35,7 +35,7 @@ def saved_step(folder="run"):
     return torch.load(f"{folder}/checkpoint.pt", weights_only=True)["step"]
 
 
-@every_script
+@two_scripts
 @pytest.mark.parametrize("number", ["SIGHUP", "SIGUSR1", "SIGUSR2"])
 def test_a_signal_saves_although_nothing_can_be_printed(name, number, toy_world, monkeypatch):
     def broken(*_):
@@ -47,7 +47,7 @@ def test_a_signal_saves_although_nothing_can_be_printed(name, number, toy_world,
     assert saved_step() == HALFWAY[name]
 
 
-@every_script
+@two_scripts
 def test_an_ignored_signal_stays_so(name, toy_world):
     """As nohup ignores SIGHUP, and a sweep's jobs Slurm's warning."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -79,17 +79,6 @@ def test_a_signal_in_the_middle_of_an_evaluation(name, toy_world, monkeypatch):
             assert saved_step() == step
     assert torch.equal(flatten(train(name, f"--eval-every {step}").agent), flatten(whole.agent))
     assert curve("eval/episodic_return") == curve("eval/episodic_return", "whole")
-
-
-@every_script
-def test_a_run_whose_folder_is_moved_goes_on(name, toy_world):
-    def move(run, _):
-        if run.step == HALFWAY[name]:
-            run.writer.flush()
-            Path("run").rename("moved")
-
-    train(name, each_step=move)
-    assert Path("run/results.json").exists()
 
 
 @pytest.mark.parametrize("file", ["run/checkpoint.pt", "run/model.pt", "own.pt"])

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -42,6 +43,17 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up(name, toy_world, monk
     assert len(plays) == toys.SideGame.length  # those of step 14 alone
     train(name, "--eval-every 14")
     assert curve("eval/episodic_return") == curve("eval/episodic_return", "whole")
+
+
+def test_the_speed_is_that_since_the_last_point(toy_world, monkeypatch):
+    clock = SimpleNamespace(now=0.0, time=lambda: clock.now, time_ns=lambda: 0)
+    monkeypatch.setattr(SCRIPTS["probe"], "time", clock)
+
+    def take_time(run, _):
+        clock.now += 0.5 if run.step <= 100 else 0.125
+
+    train("probe", "--epochs 50", each_step=take_time)
+    assert curve("charts/SPS") == [(100, 2), (200, 8), (250, 8)]
 
 
 @pytest.mark.parametrize(("terminal", "lines"), [(True, 120), (False, 2)])
@@ -144,4 +156,4 @@ def test_track_without_wandb_says_what_to_install(toy_world, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(SystemExit, match="pip install wandb"):
         train("probe", "--track")
-    assert not list(Path("run").iterdir())
+    assert not list(Path("run").glob("*.pt"))

@@ -6,11 +6,11 @@ import shlex
 from pathlib import Path
 
 import analyze
-import analyze_figures
-import analyze_measures as measures
 import numpy as np
 import pytest
 import torch
+from analyzing import figures as analyze_figures
+from analyzing import measures as measures
 from short_runs import ROOT, flatten, probe, spr, train
 from torch import nn
 from toys import moving_block, write_data

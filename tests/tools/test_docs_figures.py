@@ -8,7 +8,7 @@ import docs_figures
 import numpy as np
 import pytest
 from PIL import Image
-from report_curves import read_events
+from reporting.curves import read_events
 from short_runs import ROOT, curve, results, signal_at, train
 
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import av
 import gymnasium as gym
 import import_frames
-import import_pixels
-import import_writer
 import numpy as np
 import pytest
 import tfrecord
 import torch
+from importing import pixels as import_pixels
+from importing import writer as import_writer
 from PIL import Image
 from short_runs import parse, pretrain, probe
 from toys import write_array

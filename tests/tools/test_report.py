@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import report
-import report_curves
-import report_runs
-import report_statistics as statistics
-import report_trends
 from made_up_runs import row, write_dmc, write_run
 from PIL import Image
+from reporting import curves as report_curves
+from reporting import runs as report_runs
+from reporting import statistics as statistics
+from reporting import trends as report_trends
 from scipy import stats
 from short_runs import ROOT, SCRIPTS, curve, train
 from torch.utils.tensorboard import SummaryWriter

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-import report_band
 from made_up_runs import row, write_run
+from reporting import band as report_band
 from short_runs import ROOT, curve, signal_at, train
 
 OFFICIAL = "--published", "official"

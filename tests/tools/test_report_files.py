@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import report
-import report_games
-import report_inputs
-import report_statistics
 from made_up_runs import row, write_run
+from reporting import games as report_games
+from reporting import inputs as report_inputs
+from reporting import statistics as report_statistics
 
 SCORES = {"Boxing": [6.1, 12.1], "Alien": [1032.5, 900]}
 PER_RUN = """\

@@ -2,8 +2,8 @@
 
 import pytest
 import speed
-import speed_measure
 from short_runs import rainbow
+from timing import measure as speed_measure
 
 
 def test_it_counts_the_flops_of_one_step(monkeypatch):

@@ -16,14 +16,14 @@ from unittest import mock
 import pytest
 import report
 import sweep
-import sweep_check
-import sweep_job
-import sweep_local
-import sweep_plan
-import sweep_slurm
 import torch
 import tyro
 from short_runs import ROOT, SCRIPTS, SHORT
+from sweeping import check as sweep_check
+from sweeping import job as sweep_job
+from sweeping import local as sweep_local
+from sweeping import plan as sweep_plan
+from sweeping import slurm as sweep_slurm
 
 STAND_IN = """
 import json, os, signal, sys, time

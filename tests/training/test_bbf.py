@@ -52,10 +52,10 @@ def test_parameter_counts(agent, count):
     [
         ("bbf", "byol", (2, 20_000, 32, 0.005, 0.1, 5)),
         ("bbf", "barlow", (2, 20_000, 64, 0.01, 0.2, 1e-4)),
-        ("bbf", "vicreg", (2, 20_000, 64, 0.01, 0.2, 0.4)),
+        ("bbf", "vicreg", (2, 20_000, 64, 0.01, 0.2, 4e-3)),
         ("sr-spr", "naked", (8, 5_000, 32, 0.005, 0, 5)),
         ("sr-spr", "barlow", (8, 5_000, 64, 0.01, 0, 1.5e-3)),
-        ("sr-spr", "vicreg", (8, 5_000, 64, 0.01, 0, 0.2)),
+        ("sr-spr", "vicreg", (8, 5_000, 64, 0.01, 0, 2e-3)),
     ],
 )
 def test_defaults(agent, ssl, expected):

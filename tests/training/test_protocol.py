@@ -130,6 +130,12 @@ def test_a_training_game_opens_with_1_to_30_no_ops_and_lasts_30_minutes():
     assert env.unwrapped.ale.getInt("max_num_frames_per_episode") == 30 * 60 * 60
 
 
+def test_an_evaluation_game_opens_with_0_to_29_no_ops():
+    envs = spr.make_eval_envs("Breakout", 1)
+    envs.reset(seed=0)
+    assert {int(envs.reset()[1]["episode_frame_number"][0]) for _ in range(400)} == set(range(30))
+
+
 @atari
 def test_an_evaluation_game_is_whole_and_opens_with_up_to_30_no_ops(name, monkeypatch):
     made = Spy(monkeypatch).watch(ale_py.AtariVectorEnv, "__init__")

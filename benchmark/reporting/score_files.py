@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from report_csv import SUMMARY, WANTED, Scores, curves, named, read_csv
-from report_games import ATARI, RANDOM_AND_HUMAN, WHOLE_RUN, game_of, is_task
-from report_methods import Method, numbers
+from reporting.csv_files import SUMMARY, WANTED, Scores, curves, named, read_csv
+from reporting.games import ATARI, RANDOM_AND_HUMAN, WHOLE_RUN, game_of, is_task
+from reporting.methods import Method, numbers
 
 SUFFIXES = (".json", ".csv", ".tsv")
 

@@ -21,7 +21,7 @@ import tyro
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "extras")]
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

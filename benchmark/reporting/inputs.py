@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from report_games import WHOLE_RUN
-from report_methods import Method
-from report_runs import add_run
-from report_score_files import SUFFIXES, read_file, read_scores, set_budget
 from tqdm import tqdm
+
+from reporting.games import WHOLE_RUN
+from reporting.methods import Method
+from reporting.runs import add_run
+from reporting.score_files import SUFFIXES, read_file, read_scores, set_budget
 
 
 def folders_under(root: Path) -> Iterator[tuple[Path, list[str]]]:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import clevercsv
-from report_games import spelling
+
+from reporting.games import spelling
 
 WANTED = (
     "The report wants each run's final raw score, as JSON {game: [score per run]} or as CSV with"

@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import sweep_job
-from sweep_job import Job
 from tqdm import tqdm
+
+from sweeping import job as sweep_job
+from sweeping.job import Job
 
 ARRAY_SIZE = 1000  # Slurm's usual limit
 AT_ONCE = 256  # without --jobs

@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 from urllib.parse import quote
 
-from sweep_job import Job
+from sweeping.job import Job
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PUBLISHED = json.loads((ROOT / "benchmark/published.json").read_bytes())
 SETS = {name: PUBLISHED["tables"][table]["games"] for name, table in PUBLISHED["sets"].items()}
 SET_BY_SWEEP = {"--seed", "--env-id", "--run-dir"}

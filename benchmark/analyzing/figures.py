@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from analyze_measures import Analysis
 from matplotlib import colormaps, ticker
 from matplotlib.figure import Figure
-from report_canvas import colour, panels, plain
+from reporting.canvas import colour, panels, plain
+
+from analyzing.measures import Analysis
 
 
 def label(analysis: Analysis, width: int = 60) -> str:

@@ -11,9 +11,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from import_columns import attach_columns, field_of, read_column
-from import_pixels import array_frames, gif_frames, image_frames, mapped, shape_of, video_frames
-from import_rows import Recording, Row, Source, reading, walk
+
+from importing.columns import attach_columns, field_of, read_column
+from importing.pixels import array_frames, gif_frames, image_frames, mapped, shape_of, video_frames
+from importing.rows import Recording, Row, Source, reading, walk
 
 IMAGES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 VIDEOS = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}

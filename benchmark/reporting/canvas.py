@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from report_methods import Method
+
+from reporting.methods import Method
 
 SHRINK = 0.88  # of all text, each time that something does not fit
 SMALLEST = 0.35  # of its first size

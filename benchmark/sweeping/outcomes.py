@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from sweep_job import Job
+from sweeping.job import Job
 
 HELD = "another process is running in"  # a script's words for a folder that is taken
 SHOWN = 3  # folders named for each finding

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import time
 
-from sweep_job import Job
-from sweep_plan import ROOT, words
 from tqdm import tqdm
+
+from sweeping.job import Job
+from sweeping.plan import ROOT, words
 
 
 def visible_gpus() -> list[str]:

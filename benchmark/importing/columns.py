@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from import_pixels import shape_of
-from import_rows import Recording, reading
 
+from importing.pixels import shape_of
+from importing.rows import Recording, reading
 from linear_probe import NO_ACTION
 
 # The words by which a file's name says what it holds: ep3_obs.npy goes with ep3_actions.npy.

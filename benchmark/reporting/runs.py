@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from report_games import WHOLE_RUN, game_of
-from report_methods import Method, numbers
+from reporting.games import WHOLE_RUN, game_of
+from reporting.methods import Method, numbers
 
 # Runs that differ only in these are pooled: the scripts' FREE_FLAGS, the seed and the game.
 POOLED = (

@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 from matplotlib import ticker
-from report_canvas import Canvas, colour, label, panels
-from report_methods import Method
-from report_statistics import AGGREGATES, Estimate, estimate, normalised, profile
 from tqdm import tqdm
+
+from reporting.canvas import Canvas, colour, label, panels
+from reporting.methods import Method
+from reporting.statistics import AGGREGATES, Estimate, estimate, normalised, profile
 
 SCORE = {"atari": "Human-normalised score", "dmc": "Max-normalised score"}
 

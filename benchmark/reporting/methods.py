@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from report_games import ATARI, PUBLISHED, SETS, TASKS, WHOLE_RUN, game_of, is_task
+from reporting.games import ATARI, PUBLISHED, SETS, TASKS, WHOLE_RUN, game_of, is_task
 
 
 @dataclass

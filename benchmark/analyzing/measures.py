@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from analyze_inputs import Frames, frames_taken
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import linear_probe as probe
 import tov_vicreg_pretrain as pretrain
+from analyzing.inputs import Frames, frames_taken
 
 PICTURED = 4  # frames in the figure of attention
 TRAINING_SHARE = 0.8  # of the samples, the earliest, for the read-out

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from report_games import PUBLISHED, RANDOM_AND_HUMAN
-from report_methods import Method
 from scipy import stats
+
+from reporting.games import PUBLISHED, RANDOM_AND_HUMAN
+from reporting.methods import Method
 
 AGGREGATES = ("Mean", "Median", "IQM", "Optimality gap")
 ATARI_100K = PUBLISHED["tables"]["spr-3"]["games"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ale_py.roms import get_all_rom_ids
 
-PUBLISHED = json.loads((Path(__file__).parent / "published.json").read_bytes())
+PUBLISHED = json.loads((Path(__file__).parents[1] / "published.json").read_bytes())
 SETS = PUBLISHED["sets"]
 RANDOM_AND_HUMAN = PUBLISHED["random_and_human"]
 WHOLE_RUN = 100_000  # steps, in both benchmarks

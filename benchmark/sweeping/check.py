@@ -20,7 +20,9 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from sweep_job import Job
+
+if typing.TYPE_CHECKING:  # as a program, this file cannot import its neighbours
+    from sweeping.job import Job
 
 
 def nearest(word: str, right: Iterable[str]) -> str:
@@ -96,7 +98,7 @@ def ask_script(
 ) -> list[dict[str, Any]]:
     """The verdicts, from another process. Checking a task's name needs no renderer."""
     checked = subprocess.run(
-        [sys.executable, __file__, script],
+        [sys.executable, "-P", __file__, script],  # -P: our modules must not hide the script's
         input=json.dumps([commands, sweep_flags]),
         capture_output=True,
         text=True,
@@ -107,7 +109,7 @@ def ask_script(
     return json.loads(checked.stdout.splitlines()[-1])
 
 
-def check(jobs: list[Job], sweep_flags: list[str]) -> dict[Path, str | None]:
+def check(jobs: "list[Job]", sweep_flags: list[str]) -> dict[Path, str | None]:
     """Stops at any mistake, naming each once. Returns the exp_name of each folder of seeds."""
     script = jobs[0].script
     if not re.search(rb"(?m)^class Args\b", script.read_bytes()):

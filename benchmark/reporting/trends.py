@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib import ticker
-from report_band import draw_band
-from report_canvas import Canvas, colour, label, panels, plain
-from report_curves import read_events, smoothed
-from report_figures import SCORE
-from report_methods import Method
-from report_statistics import estimate, interquartile_mean, normalised
 from tqdm import tqdm
+
+from reporting.band import draw_band
+from reporting.canvas import Canvas, colour, label, panels, plain
+from reporting.curves import read_events, smoothed
+from reporting.figures import SCORE
+from reporting.methods import Method
+from reporting.statistics import estimate, interquartile_mean, normalised
 
 EVALUATIONS = "eval/episodic_return"
 STEPS = {"atari": "Agent steps", "dmc": "Control steps"}

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from import_pixels import as_frames, axes_of
-from import_rows import Row, Source, reading
 from PIL import Image
 
+from importing.pixels import as_frames, axes_of
+from importing.rows import Row, Source, reading
 from linear_probe import (
     NO_ACTION,
     as_game,

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from import_rows import reading
 from PIL import Image, ImageOps, ImageSequence
+
+from importing.rows import reading
 
 CHUNK_BYTES = 2**24  # of an array, read at once
 SLACK = 0.05  # of the range, by which resizing or noise may take a pixel beyond it

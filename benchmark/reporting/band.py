@@ -6,10 +6,11 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
-from report_curves import read_events
-from report_formats import Markdown, Number
-from report_games import PUBLISHED, RANDOM_AND_HUMAN, WHOLE_RUN, game_of
-from report_methods import Method
+
+from reporting.curves import read_events
+from reporting.formats import Markdown, Number
+from reporting.games import PUBLISHED, RANDOM_AND_HUMAN, WHOLE_RUN, game_of
+from reporting.methods import Method
 
 CURVES = PUBLISHED["spr_curves"]
 STEPS = CURVES["steps"]

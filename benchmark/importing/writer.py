@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
-from import_rows import Row, Source
 from tqdm import tqdm
 
+from importing.rows import Row, Source
 from linear_probe import NO_ACTION, atomic
 from rainbow_vit_atari import FIELDS
 
