@@ -312,17 +312,21 @@ class Dataset:
         labels = read_column(self.path, "action")
         self.actions = count_actions(args.env_id, labels)  # their number, A
 
-        rows = min(valid_rows(self.path), needed + needed // 4 + 100)  # some will be padding
-        cached = min(needed, rows) * FEATURES[str(args.encoder)]
-        floats = cached if args.freeze_encoder else args.batch_size * activations(args)
-        require_memory(rows * 84 * 84 + 4 * floats, device, "--train-size or --batch-size")
-        self.frames = torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
-        starts = read_frames(self.path, self.frames, STACK, ring=corrected)
+        # The rows between games make no observation, so read more rows until there are enough.
         labelled_frame = STACK - 1 if args.label == "newest" else 0
-        starts = starts[labels[starts + labelled_frame] != NO_ACTION]
+        available = valid_rows(self.path)
+        rows = min(available, needed + needed // 4 + 100)
+        while True:
+            self.frames = allocate_rows(rows, min(needed, rows), args, device)
+            starts = read_frames(self.path, self.frames, STACK, ring=corrected)
+            starts = starts[labels[starts + labelled_frame] != NO_ACTION]
+            if len(starts) >= needed or rows == available:
+                break
+            rows = min(available, 2 * rows)
+            del self.frames  # before its memory is needed again
         if len(starts) < needed:
-            problem = f"{self.path} gives {len(starts):,} observations"
-            ask_for_data(f"{problem}, and the two sets need {needed:,}", args, needed)
+            problem = f"{self.path} gives {len(starts):,} observations, and the two sets need"
+            ask_for_data(f"{problem} {needed:,}; lower --train-size or --test-size", args, needed)
 
         starts = np.concatenate([starts[: args.train_size], starts[args.train_size + gap : needed]])
         labels = labels[starts + labelled_frame]
@@ -515,6 +519,14 @@ def ask_for_data(problem: str, args: Args, samples: int) -> NoReturn:
     flags = f"--env-id {args.env_id} --encoder der --collect-steps {steps}"
     command = f"python rainbow_vit_atari.py {flags} --save-replay {shlex.quote(str(folder))}"
     sys.exit(f"error: {problem}. To make data:\n{command}")
+
+
+def allocate_rows(rows: int, samples: int, args: Args, device: torch.device) -> Tensor:
+    """Room for so many frames, if they fit beside the samples' features."""
+    cached = samples * FEATURES[args.encoder]
+    floats = cached if args.freeze_encoder else args.batch_size * activations(args)
+    require_memory(rows * 84 * 84 + 4 * floats, device, "--train-size or --batch-size")
+    return torch.empty(rows, 84, 84, dtype=torch.uint8, device=device)
 
 
 def activations(args: Args) -> int:

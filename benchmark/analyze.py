@@ -13,18 +13,22 @@ from pathlib import Path
 import numpy as np
 import torch
 import tyro
-from analyzing.figures import draw_all
-from analyzing.inputs import (
-    Frames,
-    choose_frames,
-    find_file,
-    frames_taken,
-    load_encoders,
-    played,
-    recorded,
-)
-from analyzing.measures import Analysis, analyse, pictured, read_out
-from reporting.formats import Markdown
+
+try:
+    from analyzing.figures import draw_all
+    from analyzing.inputs import (
+        Frames,
+        choose_frames,
+        find_file,
+        frames_taken,
+        load_encoders,
+        played,
+        recorded,
+    )
+    from analyzing.measures import Analysis, analyse, pictured, read_out
+    from reporting.formats import Markdown
+except ModuleNotFoundError as missing:
+    sys.exit(f'error: {missing}; pip install -e ".[benchmark]"')
 
 import linear_probe as probe
 

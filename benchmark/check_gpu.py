@@ -23,6 +23,9 @@ from typing import Any
 import speed
 import torch
 import tyro
+from sweeping.job import usable_cores
+from sweeping.local import mps_is_on
+from timing.capacity import evaluation_cost, hours_for_all_games, steps_per_second
 from timing.measure import ROOT, measure_apart
 
 import spr_ssl_atari as spr
@@ -39,15 +42,16 @@ STEPS = 20_000
 BREAKOUT = f"--ssl byol --env-id Breakout --total-timesteps {STEPS} --eval-episodes 30"
 TINY_BREAKOUT = "--total-timesteps 60 --learning-starts 55 --eval-episodes 1 --eval-max-frames 400"
 LIBRARIES = ("torch", "triton", "numpy", "gymnasium", "ale-py", "dm_control", "mujoco")
-CURES = {  # the first whose pattern is in a failure's first line
+FIXES = {  # the first whose pattern is in a failure's first line
     "No GPU": "use a machine with one, or ask your cluster for one; --no-cuda only rehearses",
     "not compiled with CUDA": "pip install --force-reinstall torch",
     "No CUDA GPUs|no NVIDIA driver": "see that nvidia-smi and CUDA_VISIBLE_DEVICES name a card",
+    "other processes hold": "wait until the card is free; nvidia-smi lists what is running on it",
     "GPU cannot be used|no kernel image": spr.CUDA_12,
     "dm_control|cannot render": "with Python 3.11 or 3.12: apt-get install libegl1 libgl1-mesa-dri",
     "No module named": 'pip install -e ".[test]"',
     "out of memory|do not fit": "free the card's memory, or lower --batch-size in that script",
-    "Inductor|C compiler": "install gcc, or leave out --compile",
+    "compiling failed|C compiler": "install g++, or leave out --compile",
     "below the band": "one run of SPR in twenty is; run this check again with another --seed",
     "": "train with --no-cudagraphs, and report the fault with this check's file",
 }
@@ -63,7 +67,9 @@ def python(*arguments: Any) -> str:
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         output = f"{done.stdout}\n{done.stderr}".strip()
-        errors = re.findall(r"(?m)^(?:E +)?((?:error|[\w.]*Error): .*|assert .*)", output)
+        errors = re.findall(
+            r"(?m)^(?:E +)?(?:SystemExit: )?((?:error|[\w.]*Error): .*|assert .*)", output
+        )
         raise Failed(f"{(errors or output.splitlines() or ['it was killed'])[-1]}\n{output}")
     return done.stdout.strip()
 
@@ -96,6 +102,27 @@ def timing(script: str, cuda: bool) -> tuple[str, dict[str, Any]]:
     return f"{figures['graphed_ms']:.1f} ms a step{eager}", figures
 
 
+def capacity(cuda: bool) -> tuple[str, dict[str, Any]]:
+    """Several runs of SPR-Barlow at once, and the hours that the benchmark's games would take."""
+    name, tiny = TIMED["spr_ssl_atari"]
+    case = speed.CASES[name]._replace(cpu_flags=tiny)
+    cores = usable_cores()
+    cost = evaluation_cost(games=20, frames=2000) if cuda else evaluation_cost(games=2, frames=200)
+    counts = [runs for runs in (1, 2, 4, 8) if runs <= (cores if cuda else min(cores, 2))]
+    rates = {runs: steps_per_second(case, runs, seconds=3 if cuda else 0) for runs in counts}
+    hours = {runs: hours_for_all_games(runs, rates[runs], cost, cores) for runs in counts}
+    best = min(counts, key=lambda runs: hours[runs])
+    mps = mps_is_on()
+    said = (
+        f"MPS is {'on' if mps else 'off'}. Steps a second in all: "
+        + ", ".join(f"{rate:.0f} with --jobs {runs}" for runs, rate in rates.items())
+        + f". With the best, --jobs {best}, 26 games and their evaluations take about"
+        f" {hours[best]:.1f} hours"
+    )
+    figures = {"mps": mps, "cores": cores, "steps_per_second": rates, "hours": hours}
+    return said, figures | {"best_jobs": best, "evaluation_seconds": cost._asdict()}
+
+
 def breakout(seed: int, cuda: bool) -> tuple[str, dict[str, Any]]:
     from reporting.band import band_at  # it needs the benchmark extra
 
@@ -121,8 +148,8 @@ def attempt(name: str, part: Callable) -> dict[str, Any]:
     except (Exception, SystemExit) as error:
         text, *figures = error.args if isinstance(error, Failed) else [repr(error)]
         said = text.splitlines()[0][:300]
-        cure = next(cure for pattern, cure in CURES.items() if re.search(pattern, said))
-        failure = {"ok": False, "said": said, "cure": cure, "log": text[-5000:]}
+        fix = next(fix for pattern, fix in FIXES.items() if re.search(pattern, said))
+        failure = {"ok": False, "said": said, "fix": fix, "log": text[-5000:]}
         return failure | {"figures": figures[0] if figures else {}}
 
 
@@ -149,6 +176,7 @@ def main(out: Path = Path("check_gpu.json"), cuda: bool = True, seed: int = 1) -
     for script in TIMED:
         parts[f"{script}, updates"] = partial(agreement, script, cuda)
         parts[f"{script}, speed"] = partial(timing, script, cuda)
+    parts["several runs at once"] = partial(capacity, cuda)
     parts["SPR on Breakout"] = partial(breakout, seed, cuda)
     if not cuda:  # for the parts' processes
         for name in spr.JOB_GPUS:
@@ -167,7 +195,7 @@ def main(out: Path = Path("check_gpu.json"), cuda: bool = True, seed: int = 1) -
     for name, each in found.items():
         print(f"{'ok' if each['ok'] else 'FAILED':6} {name}: {each['said']}")
         if not each["ok"]:
-            print(f"       Cure: {each['cure']}")
+            print(f"       Fix: {each['fix']}")
     failures = sum(not each["ok"] for each in found.values())
     verdict = f"{failures} of {len(found)} parts failed" if failures else "Every part passed"
     where = "" if cuda else " in this rehearsal, which says nothing about a GPU"

@@ -8,6 +8,7 @@ A source is a file, or a folder that is searched: RL Unplugged's shards, a Minar
 d4rl-atari's cache, .npy arrays, videos or images. Existing data is never replaced.
 """
 
+import fcntl
 import shlex
 import signal
 import sys
@@ -15,7 +16,6 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -125,8 +125,8 @@ def is_wanted(source: Source, paths: dict[str, Path]) -> bool:
     if source.checkpoint is not None and paths["observation"] in existing:
         print(f"{paths['observation']} exists and is kept; {source.path} is not read")
     elif existing:
-        cure = "move it away" if source.checkpoint is not None else "change --checkpoint or --name"
-        sys.exit(f"error: {existing[0]} exists; {cure}")
+        fix = "move it away" if source.checkpoint is not None else "change --checkpoint or --name"
+        sys.exit(f"error: {existing[0]} exists; {fix}")
     return not existing
 
 
@@ -139,11 +139,16 @@ def main(argv: list[str] | None = None) -> None:
     planned = plan(find_sources(args.sources, args.run, args.name), out, args.checkpoint)
 
     try:
-        lock = filelock.FileLock(out.resolve() / ".import.lock", timeout=0).acquire()
-    except filelock.Timeout:
-        sys.exit(f"error: another import is writing to {out}; wait for it, or change --out")
+        out.resolve().mkdir(parents=True, exist_ok=True)
+        lock = (out / ".import.lock").open("w")
     except OSError as error:
         sys.exit(f"error: cannot write to {out} ({error.strerror}); change --out")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"error: another import is writing to {out}; wait for it, or change --out")
+    except OSError:
+        print(f"warning: {out} has no locks, so start no second import there", file=sys.stderr)
     with lock:
         for folder in {paths["observation"].parent for _, paths in planned}:
             for draft in folder.glob(".*.partial"):  # those that a kill left

@@ -9,22 +9,27 @@ from pathlib import Path
 from typing import Literal
 
 import tyro
-from reporting.band import needs_band, print_on_track, under_way, without_final_scores
-from reporting.canvas import Canvas
-from reporting.figures import draw_scores
-from reporting.formats import FORMATS, Markdown
-from reporting.games import WHOLE_RUN
-from reporting.inputs import read_paths
-from reporting.methods import Method, keep_games, labelled, read_table
-from reporting.score_files import looks_normalised
-from reporting.tables import (
-    print_aggregates,
-    print_correlation,
-    print_improvements,
-    print_probe_baselines,
-    print_scores,
-)
-from reporting.trends import check_choices, draw_against, draw_all_curves, draw_iqm_by_step
+
+try:
+    from reporting.band import needs_band, print_on_track, under_way, without_final_scores
+    from reporting.canvas import Canvas
+    from reporting.figures import draw_scores
+    from reporting.formats import FORMATS, Markdown
+    from reporting.games import WHOLE_RUN
+    from reporting.inputs import read_paths
+    from reporting.methods import Method, keep_games, labelled, read_table
+    from reporting.runs import check_versions
+    from reporting.score_files import looks_normalised
+    from reporting.tables import (
+        print_aggregates,
+        print_correlation,
+        print_improvements,
+        print_probe_baselines,
+        print_scores,
+    )
+    from reporting.trends import check_choices, draw_against, draw_all_curves, draw_iqm_by_step
+except ModuleNotFoundError as missing:
+    sys.exit(f'error: {missing}; pip install -e ".[benchmark]"')
 
 TITLES = {"atari": "Atari", "dmc": "DMControl", "probe": "Linear probe, weighted F1"}
 
@@ -39,12 +44,18 @@ class Args:
     """of the tables"""
     games: list[str] = field(default_factory=list)
     """only these games, or sets such as atari100k"""
+    exclude: list[Path] = field(default_factory=list)
+    """leave out the runs in these folders"""
+    pool_versions: bool = False
+    """average runs of one name although they are from different versions of the script"""
     labels: list[str] = field(default_factory=list)
     """NAME=LABEL renames a method, and puts it first"""
     figures: Path | None = None
     """draw the figures into this folder"""
     tags: list[str] = field(default_factory=list)
     """also draw these logged tags, such as losses/ssl"""
+    log: bool = False
+    """give the figures of --tags a logarithmic axis"""
     against: str | None = None
     """also draw the IQM against this flag of a sweep's --grid"""
     size: tuple[float, float] | None = None
@@ -53,6 +64,8 @@ class Args:
     def __post_init__(self) -> None:
         if (self.tags or self.against or self.size) and not self.figures:
             sys.exit("error: --tags, --against and --size need --figures")
+        if self.log and not self.tags:
+            sys.exit("error: --log needs --tags")
         if self.size and not all(1 <= inches <= 50 for inches in self.size):
             sys.exit("error: --size takes a width and a height of 1 to 50 inches")
 
@@ -63,13 +76,17 @@ class Args:
 
 def gather(args: Args) -> tuple[list[Method], list[str]]:
     """The methods to report, and notes on what is doubtful or left out."""
-    methods, unfinished = read_paths(args.paths)
+    methods, unfinished = read_paths(args.paths, args.exclude)
     notes = []
     for folder in unfinished:
         if args.wants_band and (method := under_way(folder)):
             methods.append(method)
-        else:
+        elif (folder / "checkpoint.pt").exists():
             notes.append(f"{folder} is unfinished and left out.")
+        else:
+            notes.append(f"{folder} has not reached its first checkpoint, and is left out.")
+    notes += [f"{x.name} has no run of {', '.join(x.unplayed)}." for x in methods if x.unplayed]
+    methods = [method for method in methods if method.scores]
     for method in methods:
         if not method.runs and looks_normalised(method):
             notes.append(
@@ -77,7 +94,7 @@ def gather(args: Args) -> tuple[list[Method], list[str]]:
             )
             print(f"warning: {notes[-1]}", file=sys.stderr)
     methods += [method for table in dict.fromkeys(args.published) for method in read_table(table)]
-    methods = labelled(methods, args.labels)
+    methods = labelled(methods, args.labels, notes if unfinished else None)
     if len(comparable := without_final_scores(methods)) < len(methods):
         notes.append(f"The official final scores are left out: no run ends at {WHOLE_RUN:,} steps.")
         methods = comparable
@@ -89,7 +106,7 @@ def gather(args: Args) -> tuple[list[Method], list[str]]:
         found = {game for method in methods if not method.table for game in method.scores}
         if found and (absent := [game for game in games if game not in found]):
             notes.append(f"Of --games, there is no run of {', '.join(absent)}.")
-    return methods, notes
+    return methods, notes + check_versions(methods, args.pool_versions)
 
 
 def print_rl(methods: list[Method], out: Markdown, to: Canvas | None, args: Args) -> None:
@@ -103,7 +120,7 @@ def print_rl(methods: list[Method], out: Markdown, to: Canvas | None, args: Args
         estimates = print_aggregates(finished, games, out)
         print_improvements(finished, games, out, to)
     if to:
-        draw_all_curves(methods, to, with_band, args.tags)
+        draw_all_curves(methods, to, with_band, args.tags, args.log)
     if to and games:
         draw_scores(finished, games, estimates, to)
         draw_iqm_by_step(finished, games, to)
@@ -115,7 +132,7 @@ def main(argv: list[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv, description=__doc__)
     everything, notes = gather(args)
     if not everything:
-        sys.exit("error: there is no finished run with a score to report")
+        sys.exit("\n".join(["error: there is no finished run with a score to report", *notes[:10]]))
     out = FORMATS[args.format]
     to = Canvas(args.figures.expanduser(), args.size) if args.figures else None
     try:

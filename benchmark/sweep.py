@@ -88,12 +88,15 @@ def main(argv: list[str] | None = None) -> None:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda number, _: stop.append(number))
     with tqdm(total=len(everything), initial=len(everything) - len(jobs), unit="run") as bar:
-        if args.slurm is None:
-            run_here(jobs, args.jobs, bar, stop)
-        elif jobs:
-            run_on_slurm(jobs, args.slurm, args.jobs, args.out / "slurm", bar, stop)
+        try:
+            if args.slurm is None:
+                run_here(jobs, args.jobs, bar, stop)
+            elif jobs:
+                run_on_slurm(jobs, args.slurm, args.jobs, args.out / "slurm", bar, stop)
+        except OSError as error:
+            sys.exit(f"error: cannot write to {args.out}; is it full, or read-only? ({error})")
     if stop:
-        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        print("Stopped. The same command resumes the sweep.", file=sys.stderr)
         sys.exit(128 + stop[0])
     warn_of_other_code(fresh)  # those that other code began
     sum_up(everything, args.out)

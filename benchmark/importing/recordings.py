@@ -4,26 +4,27 @@ import itertools
 import re
 import sys
 import zlib
-from collections import Counter
 from collections.abc import Iterator
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from importing.columns import attach_columns, field_of, read_column
-from importing.pixels import array_frames, gif_frames, image_frames, mapped, shape_of, video_frames
+from importing.order import episodes_of
+from importing.pixels import (
+    array_frames,
+    chunks,
+    gif_frames,
+    image_frames,
+    shape_of,
+    video_frames,
+)
 from importing.rows import Recording, Row, Source, reading, walk
 
 IMAGES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 VIDEOS = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
 VIDEOS |= {".3gp", ".flv", ".m2ts", ".mts", ".ogv", ".ts", ".wmv"}
 ARCHIVES = {".npz", ".zip"}
-# In an image's name, the words whose number is that of a recording and not of a time.
-RECORDING = r"(?i)(?<![a-z])(?:ep|episode|traj|game|run|take|seed|env|cam|camera|view)[\W_]?\d+"
-CLOCK = r"\d{4}-\d\d-\d\d\D+\d\d\D\d\d\D\d\d(?:\D\d+)?"  # 2024-01-31_12-00-59.250
-NUMBER = r"(?:(?<![^\W_])-)?\d+(?:\.\d+)?"  # t_-6 is negative, and t-6 is not
+SHOWN = 5  # recordings that are listed
 
 
 def find_recordings(name: str, paths: list[Path]) -> Source:
@@ -44,12 +45,12 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
             read = gif_frames if suffix == ".gif" else video_frames
             recordings.append(Recording(file, partial(read, file), None, []))
         elif file in copies:
-            print(f"Leaving out {file}, which repeats other frames a step later")
+            print(f"Leaving out {file}, which repeats {copies[file].name} a step later")
         elif suffix == ".npy" and len(shape := shape_of(file)) >= 3:
             recordings.append(Recording(file, partial(array_frames, file), shape[0], []))
         elif not field_of(file):
-            cure = "unzip it" if suffix in ARCHIVES else "frames or actions go in .npy files"
-            print(f"warning: {file} is not read; {cure}", file=sys.stderr)
+            fix = "unzip it" if suffix in ARCHIVES else "frames or actions go in .npy files"
+            print(f"warning: {file} is not read; {fix}", file=sys.stderr)
     for folder, images in folders.items():
         recordings += image_recordings(folder, images)
     if len(recordings) > 1 and all(each.length in (1, 2, 3, 4) for each in recordings):
@@ -61,6 +62,10 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
         sys.exit(f"error: {why_nothing(paths[0], files)}")
 
     recordings = natsorted(recordings, key=lambda each: str(each.path))
+    for each in recordings[:SHOWN]:
+        print(f"Reading {each.span or each.path}")
+    if len(recordings) > SHOWN:
+        print(f"and {len(recordings) - SHOWN:,} more recordings")
     attach_columns(recordings, {file for file in files if field_of(file)})
     fields = {field for each in recordings for field, _ in each.columns} - {"first", "last"}
     lengths = [each.length for each in recordings]
@@ -68,50 +73,32 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
     return Source(paths[0], name, partial(read_recordings, recordings), sorted(fields), length)
 
 
-def one_step_later(arrays: list[Path]) -> set[Path]:
-    """The arrays of next observations, known by their name or by how they begin."""
-    seconds = {(x.parent, zlib.crc32(mapped(x)[1:5].tobytes())): x for x in arrays}
-    copies = set()
+def one_step_later(arrays: list[Path]) -> dict[Path, Path]:
+    """Each array of next observations, with the array that the whole of it repeats a step later."""
+    if len(arrays) < 2:
+        return {}
+    checksums = {}
     for file in arrays:
-        words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", file.stem).lower())
-        first = np.array(mapped(file)[:4])
-        moves = len(first) == 4 and (first != first[0]).any()
-        other = seconds.get((file.parent, zlib.crc32(first.tobytes())), file)
-        if {"next", "new", "tp1"} & set(words) or (moves and other != file):
-            copies.add(file)
-    return copies
+        with reading(file, "an array of frames"):
+            checksums[file] = tuple(zlib.crc32(x.tobytes()) for part in chunks(file) for x in part)
+    tails = {sums[1:]: file for file, sums in checksums.items() if len(sums) > 2}
+    copies = {}
+    for file, sums in checksums.items():  # a copy may have the final observation, or end without
+        if original := tails.get(sums[:-1]) or tails.get(sums):
+            copies[file] = original
+    # In a chain of sliding windows each array adds a frame, so none of those is left out.
+    chained = copies.keys() & copies.values()
+    return {file: original for file, original in copies.items() if not {file, original} & chained}
 
 
 def image_recordings(folder: Path, images: list[Path]) -> list[Recording]:
-    """Names that differ in more than numbers (3_rgb, 3_depth), or in RECORDING, are kept apart."""
-    groups: dict[tuple[str, str], dict[Path, str]] = {}
-    for file in images:
-        stem = re.sub(CLOCK, lambda clock: re.sub(r"\D", "", clock[0]), file.stem)
-        names = re.findall(RECORDING, stem) if len(re.findall(NUMBER, stem)) > 1 else []
-        rest = re.sub(RECORDING, "", stem) if names else stem
-        groups.setdefault(("_".join(names), re.sub(NUMBER, "#", rest)), {})[file] = rest
+    episodes = episodes_of(images)
     recordings = []
-    for (name, pattern), stems in groups.items():
-        path = folder if len(groups) == 1 else folder / (name or pattern)
-        recordings.append(Recording(path, partial(image_frames, in_order(stems)), len(stems), []))
+    for name, files in episodes.items():
+        path = folder if len(episodes) == 1 else folder / name.strip("_- .")
+        span = f"{files[0]} to {files[-1].name}"
+        recordings.append(Recording(path, partial(image_frames, files), len(files), [], span))
     return recordings
-
-
-def in_order(stems: dict[Path, str]) -> list[Path]:
-    """By the first number in their names that varies, which must then be each image's own."""
-    files = list(stems)
-    for pattern in NUMBER, r"\d+":  # 7.05 comes before 7.1, unless there is a 7.10 as well
-        numbers = [[Decimal(x) for x in re.findall(pattern, stem)] for stem in stems.values()]
-        varying = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
-        times = varying[0] if varying else [Decimal(0)] * len(files)
-        if len(set(times)) == len(files):
-            return [file for _, file in sorted(zip(times, files, strict=True))]
-    ((time, _),) = Counter(times).most_common(1)
-    first, second, *_ = (file for file, x in zip(files, times, strict=True) if x == time)
-    sys.exit(
-        f"error: the names do not say which of {first} and {second.name} comes first; keep one"
-        " image for each step, named as in ep1_step2.png, or give each episode a folder"
-    )
 
 
 def why_nothing(path: Path, files: list[Path]) -> str:

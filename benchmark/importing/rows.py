@@ -38,6 +38,7 @@ class Recording(NamedTuple):
     frames: Callable[[], Iterator[np.ndarray]]
     length: int | None
     columns: list[tuple[str, Path]]  # files with a value for each frame, and their field of Row
+    span: str = ""  # the first and last of its images
 
 
 @contextmanager

@@ -67,12 +67,12 @@ def under_way(folder: Path) -> Method | None:
     steps, scores = games
     game = game_of(args["env_id"])
     return Method(
-        f"{args['exp_name']}, seed {args['seed']}, unfinished",
+        args["exp_name"],
         "atari",
         scores={game: [scores[steps > steps[-1] - RECENT].mean()]},
         runs={game: [(folder / "checkpoint.pt", {"args": args})]},
         steps=int(steps[-1]),
-        finished=False,
+        unfinished_seed=args["seed"],
     )
 
 
@@ -104,7 +104,7 @@ def print_on_track(methods: list[Method], out: Markdown) -> None:
                 random, _ = RANDOM_AND_HUMAN[game]
                 if band.side(random) == band.side(median(scores)) == "inside":
                     notes.append(
-                        f"{name}, may not have learnt: random play, at {random}, is inside too."
+                        f"{name}, may not have learned: random play, at {random}, is inside too."
                     )
             else:
                 span = f"from {STEPS[0]:,} to {STEPS[-1]:,} steps of the 26 Atari 100k games"

@@ -1,12 +1,14 @@
 """Lays out and saves report.py's figures, at a chosen size and with nothing cut off."""
 
+import itertools
 import math
 import sys
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from matplotlib import colormaps, rc_context
+from matplotlib import colormaps, rc_context, ticker
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
@@ -47,6 +49,30 @@ def legend_above(figure: Figure, entries: dict[str, Any], scale: float) -> Any:
     return figure.legend(entries.values(), entries, loc="outside upper center", **style)
 
 
+def crowded_axes(figure: Figure) -> list[Axis]:
+    """The axes that have a tick label touching another, on the same axis or on another panel's."""
+    labels = []
+    for axis in (axis for ax in figure.axes if ax.get_visible() for axis in (ax.xaxis, ax.yaxis)):
+        low, high = sorted(axis.get_view_interval())
+        for tick in axis.get_major_ticks() + axis.get_minor_ticks():
+            if (
+                low <= tick.get_loc() <= high
+                and tick.label1.get_visible()
+                and tick.label1.get_text()
+            ):
+                box = tick.label1.get_window_extent()
+                labels.append((axis, box.padded(box.height / 4, 0)))  # a gap between words
+    pairs = itertools.combinations(labels, 2)
+    return [axis for (axis, a), (other, b) in pairs if type(axis) is type(other) and a.overlaps(b)]
+
+
+def thin_ticks(axes: list[Axis]) -> None:
+    for axis in set(axes):
+        if isinstance(axis.get_major_locator(), ticker.MaxNLocator):
+            intervals = max(len(axis.get_majorticklocs()) // 2 - 1, 2)
+            axis.set_major_locator(ticker.MaxNLocator(intervals, steps=[1, 2, 5, 10]))
+
+
 def fits(figure: Figure) -> bool:
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
@@ -62,14 +88,15 @@ class Canvas(NamedTuple):
     size: tuple[float, float] | None = None  # inches; by default each figure has its own
 
     def save(self, figure: Figure, name: str, legend: dict[str, Any] | None = None) -> None:
-        """As PNG and PDF. The text shrinks until all of it is inside."""
+        """As PNG and PDF. The text shrinks until all of it is inside, and no ticks overlap."""
         if self.size:
             figure.set_size_inches(self.size)
         elif legend:
             figure.set_figheight(figure.get_figheight() + 0.07 * len(legend))
         scale = 1.0
         box = legend and legend_above(figure, legend, scale)
-        while not fits(figure):
+        while not fits(figure) or crowded_axes(figure):
+            thin_ticks(crowded_axes(figure))
             scale *= SHRINK
             if scale < SMALLEST:
                 sys.exit(f"error: the text of {name} does not fit; raise --size, or give --labels")
@@ -79,6 +106,10 @@ class Canvas(NamedTuple):
                 box.remove()
                 box = legend_above(figure, legend, scale)
         figure.set_layout_engine("none")  # it is laid out now, and that is the slow part
-        figure.savefig(self.folder / f"{name}.png")
-        with rc_context({"pdf.fonttype": 42}):  # TrueType: many publishers refuse Type 3 fonts
-            figure.savefig(self.folder / f"{name}.pdf", metadata={"CreationDate": None})
+        for suffix, metadata in ("png", None), ("pdf", {"CreationDate": None}):
+            path = self.folder / f"{name}.{suffix}"
+            try:
+                with rc_context({"pdf.fonttype": 42}):  # many publishers refuse Type 3 fonts
+                    figure.savefig(path, metadata=metadata)
+            except OSError as error:
+                sys.exit(f"error: cannot write {path} ({error.strerror})")

@@ -1,4 +1,4 @@
-"""Reads a CSV file of final scores, as people really save them, and refuses what is unclear."""
+"""Reads a CSV file of final scores. Each column must have a name from COLUMNS, or it is refused."""
 
 import re
 from pathlib import Path
@@ -9,30 +9,31 @@ import clevercsv
 from reporting.games import spelling
 
 WANTED = (
-    "The report wants each run's final raw score, as JSON {game: [score per run]} or as CSV with"
-    " the columns game, seed and score"
-)
-SUMMARY = (  # a row's name that is no game or seed
-    r"(?i)(?<![a-z])(mean|median|iqm|average|avg|total|overall|all|sum|std|sd|sem|min|max|best|gap"
-    r"|(super)?human|hns)(?![a-z])"
+    "The report wants each run's final raw score, as JSON {game: [score per run]}, or as CSV with"
+    " a header such as method,game,seed,steps,score or game,seed 1,seed 2"
 )
 
 # What a column may be called, in lower case and without spaces or signs.
-SCORE = r"(game|final|eval|mean|average|avg|raw|episode|episodic)*(score|return|reward)s?"
+SCORE = "(game|final|eval|mean|average|avg|raw|episode|episodic)*(score|return|reward)s?"
+RUN = "(seed|run|trial)"
+DERIVED = "((human)?normali[sz]ed|hns|std|stdev|stddev|sem|stderr|error)"
 COLUMNS = {
-    "game": r"(game|env|environment|task)(s|name|id)?",
-    "score": rf"{SCORE}(average|mean)?",
-    "seed": r"(seed|run|trial)(id)?",
-    "method": r"(method|agent|algorithm|algo|model|variant|exp)(name)?",
-    "budget": r"(env|environment|agent|total|global|train|training|num|time|final)*"
-    r"(step|frame|interaction|budget)s?[km]?",
-    "clock": r".*(iteration|epoch|checkpoint).*|episodes?|xs",  # a budget in no known unit
-    "one run": rf"(seed|run|trial)\d+({SCORE})?",
-    # Derived from the scores, or a measure of cost: neither can tell one kind of run from another.
-    "aside": r".*(normali[sz]ed|hns|std|stdev|sem|error|hours?|minutes?|seconds?|time|duration)"
-    r"|(episode)?(length|len)|fps|sps|random|human|notes?|comments?|(unnamed\d+)?|index",
+    "game": "(game|env|environment|task)(s|name|id)?",
+    "method": "(method|agent|algorithm|algo|model|variant|exp)(name)?",
+    "seed": f"{RUN}(id)?",
+    "score": f"{SCORE}(average|mean)?",
+    "run": rf"{RUN}\d+({SCORE})?",
+    "budget": "(n|nb|num|numberof|total|env|environment|agent|global|train|training|final|time)*"
+    "(step|frame|interaction|budget)s?[km]?",
+    # The rest change no figure.
+    "derived": rf"({RUN}\d+)?({SCORE})?{DERIVED}({SCORE})?",
+    "summary": f"(mean|average|avg|median|iqm)({SCORE})?",
+    "cost": rf"({RUN}\d+)?(wall|train|training)?(hours?|minutes?|seconds?|duration)"
+    "|(wall|train|training|run)time|fps|sps|(episode)?length|eval(episodes|timesteps)",
+    "remark": "time|random|human|notes?|comments?",
+    "row number": r"(unnamed\d+|index)?",
 }
-THOUSANDS = {"": 1, "k": 1_000, "m": 1_000_000}
+UNITS = {"k": 1_000, "m": 1_000_000}
 
 
 class Scores(NamedTuple):
@@ -49,141 +50,134 @@ def curves(column: str) -> str:
 
 
 def named(header: list[str], *roles: str) -> list[int]:
-    """The places of the columns with one of these roles. A run's may have a remark in brackets."""
-    plain = [re.sub(r"(?<=\d) *\([a-z]+\)$|[\W_]", "", name.lower()) for name in header]
+    """The places of the columns that have one of these roles."""
     pattern = "|".join(f"(?:{COLUMNS[role]})" for role in roles)
+    plain = [re.sub(r"[\W_]", "", name.lower()) for name in header]
     return [i for i, name in enumerate(plain) if re.fullmatch(pattern, name)]
 
 
 def header_and_rows(path: Path) -> tuple[list[str], list[list[str]]]:
-    """The header, which is the first row that names a game column, and the rows below it."""
+    """The header and the rows below it, all of one length. A title above them is passed over."""
     try:
         table = clevercsv.read_table(str(path))
     except clevercsv.Error:
         raise ValueError(f"it is not a table. {WANTED}") from None
     rows = [[cell.strip() for cell in row] for row in table if "".join(row).strip()]
-    wide = [row for row in rows[:20] if sum(map(bool, row)) > 1]
-    if ["r", "l", "t"] in (row[:3] for row in wide):
-        raise ValueError(f"it is Stable-Baselines3's log of training episodes. {WANTED}")
-    header = next((row for row in wide if named(row, "game")), None)
-    if header is None:
-        for i in named(wide[0], "budget", "clock") if wide else []:
-            if len({tuple(row[i : i + 1]) for row in wide[1:]}) > 1:
-                raise ValueError(curves(wide[0][i]))
+    top = next((i for i, row in enumerate(rows) if len(row) > 1 and named(row, "game")), None)
+    if top is None:
         raise ValueError(f"no column names the game or task; it begins {rows[:1]!r:.80}. {WANTED}")
-
-    for row in rows[: rows.index(header)]:  # a title is passed over, but not a row of headings
-        if len(row) == len(header) and sum(map(bool, row[1:])) > 1:
+    header, *body = rows[top:]
+    for row in rows[:top]:
+        if len(row) == len(header) and any(row[1:]):
             raise ValueError(f"it has a second header row, {row}; give a method column. {WANTED}")
-    rows = [row for row in rows[rows.index(header) :] if row != header]
-    if not rows:
+    if not body:
         raise ValueError("it has a header and no scores")
-    for row in rows:
+    for row in body:
         if any(row[len(header) :]):
             raise ValueError(f"the row {row} has more cells than the header")
         row += [""] * (len(header) - len(row))
-    return header, rows
+    return header, body
 
 
-def score_columns(header: list[str]) -> tuple[list[int], bool]:
-    """Their places, and whether there is one for each run."""
-    runs = named(header, "one run")
-    scores = named(header, "score")
-    numbered = [i for i, name in enumerate(header) if name.isdigit()]
-    if numbered and not runs and not scores:
-        numbers = [int(header[i]) for i in numbered]
-        if numbers != list(range(numbers[0], numbers[0] + len(numbers))) or numbers[0] > 999:
-            columns = ", ".join(header[i] for i in numbered[:3])
-            raise ValueError(f"{curves(columns)}. If those are seeds, call each 'seed N'")
-        runs = numbered
-    if len({header[i] for i in runs}) < len(runs):
-        raise ValueError(f"its columns {', '.join(header)} name a run twice. {WANTED}")
-    if len(named(header, "game")) > 1 or not (runs or len(scores) == 1):
-        raise ValueError(f"its columns are {', '.join(filter(None, header))}. {WANTED}")
-    return runs or scores, bool(runs)
+def counts_rows(header: list[str], values: list[str]) -> bool:
+    """Joined tables each count from 0. Only seeds can show that they do not hold other methods."""
+    are_small = all(x.isdecimal() and int(x) <= len(values) for x in values)
+    return are_small and (len(set(values)) == len(values) or bool(named(header, "seed", "run")))
 
 
-def check_columns(header: list[str], rows: list[list[str]], scores: list[int], wide: bool) -> None:
-    """In one method's rows, every other column must be unable to tell kinds of run apart."""
-    (game,) = named(header, "game")
-    known = scores + named(header, "game", "seed", "method", "budget", "clock", "aside")
+def check_columns(header: list[str], rows: list[list[str]]) -> list[int]:
+    """Refuses any column that is not known. Returns the places of those that hold scores."""
+    runs = named(header, "run")
+    known = named(header, "game", "method", "budget", "derived", "cost", "remark")
+    known += [*runs, *named(header, "summary")] if runs else named(header, "score", "seed")
     for i, name in enumerate(header):
-        values = {row[i] for row in rows}
-        is_number = all(re.fullmatch(r"[-+\d.,eE ]*", value) for value in values)
-        if wide:  # where any other column of numbers may be a run
-            accounted = re.search(SUMMARY, name) or (len(values) == 1 and not is_number)
+        values = [row[i] for row in rows]
+        if i in named(header, "row number"):  # as pandas writes it, in front of the data
+            fits = not any(values) or (i < named(header, "game")[0] and counts_rows(header, values))
+        elif i in named(header, "seed"):
+            fits = i in known and all(re.fullmatch(rf"(?i){RUN}?\W?_?\d+(\.0)?", x) for x in values)
         else:
-            per_game = len({(row[game], row[i]) for row in rows}) == len({x[game] for x in rows})
-            accounted = len(values) == 1 or (is_number and per_game)
-        if i not in known and not accounted:
+            fits = i in known
+        if not fits:
+            column = repr(name) if name else f"{i + 1}, which has no name,"
+            some = ", ".join(list(dict.fromkeys(values))[:4])
             raise ValueError(
-                f"its column {name!r} holds {', '.join(sorted(values)[:3])}, and the report cannot"
-                f" tell what that means; call it seed or method if it is one, or else keep the rows"
-                f" that belong together and remove it. {WANTED}"
+                f"its column {column} holds {some}, and the report cannot tell what that means;"
+                f" rename it, or keep the rows that belong together and remove it. {WANTED}"
             )
 
+    scores = runs or named(header, "score")
+    counts = [len(named(header, role)) for role in ("game", "budget")]
+    if not scores or max(counts) > 1 or (len(scores) > 1 and not runs):
+        raise ValueError(f"its columns are {', '.join(filter(None, header))}. {WANTED}")
+    if len({header[i] for i in runs}) < len(runs):
+        raise ValueError(f"its columns {', '.join(header)} name a run twice. {WANTED}")
+    return scores
 
-def check_runs(header: list[str], rows: list[list[str]], wide: bool) -> None:
-    """One method's rows must be separate runs."""
-    game, seed, method = (named(header, role) for role in ("game", "seed", "method"))
-    runs: dict[tuple[str, ...], list[list[str]]] = {}
+
+def check_runs(header: list[str], rows: list[list[str]]) -> None:
+    """One method's rows for one game must be separate runs, and not points on a curve."""
+    seed = named(header, "seed")
+    names = named(header, "method", "game", "seed")
+    runs = [" ".join(row[i] for i in names) for row in rows]
     for row in rows:
-        if blank := [header[i] for i in game + method if not row[i]]:
+        if blank := [header[i] for i in names if not row[i]]:
             raise ValueError(f"the row {row} names no {blank[0]}")
-        if any(re.search(SUMMARY, row[i]) for i in seed):
-            raise ValueError(f"the row {row} is a summary and not a run; leave it out")
-        runs.setdefault(tuple(row[i] for i in method + game + seed), []).append(row)
-    for i in named(header, "budget", "clock"):
-        if any(len({row[i] for row in same}) > 1 for same in runs.values()):
-            raise ValueError(curves(header[i]))
-    for run, same in runs.items():
-        if len(same) > 1 and (seed or wide):
-            raise ValueError(f"it names {' '.join(run)} twice; name it once")
+    repeated = len(set(runs)) < len(runs)
+    for i in named(header, "remark", "budget", "cost") if repeated else named(header, "remark"):
+        if len({row[i] for row in rows}) > 1:
+            varies = f"its column {header[i]!r} varies within a game, so the rows may not be runs"
+            budget = i in named(header, "budget")
+            raise ValueError(curves(header[i]) if budget else f"{varies}; remove it. {WANTED}")
+    if repeated and (seed or named(header, "run")):
+        raise ValueError(f"it names {max(runs, key=runs.count)} twice; name it once")
 
 
 def count(text: str, column: str) -> int:
     """100000, from that, 100,000, 100000.0, 1e5, 100k, 0.1M, or 100 under 'Steps (k)'."""
-    plain = re.sub(r"[\s_']|[.,](?=\d{3}([.,]|$))|steps|frames", "", text.lower())
+    columns_unit = UNITS.get(column.lower().rstrip(" )]")[-1], 1)
+    plain = re.sub(r"[\s_']|steps|frames", "", text.lower())
+    if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", plain) and columns_unit == 1:
+        plain = re.sub("[.,]", "", plain)
     if not (found := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?)([km]?)", plain.replace(",", "."))):
         raise ValueError(f"under {column!r}, {text!r} is not a number of steps")
-    unit = re.search(r"\b([km]?)\W*$", column.lower().replace("_", " "))
-    return round(float(found[1]) * THOUSANDS[found[2] or (unit[1] if unit else "")])
+    return round(float(found[1]) * (UNITS[found[2]] if found[2] else columns_unit))
 
 
 def budget_of(header: list[str], rows: list[list[str]]) -> tuple[int | None, bool]:
     """That of one method's rows, which must agree to a tenth, and whether it counts frames."""
-    found: tuple[int | None, bool] = None, False
-    for i in named(header, "budget", "clock"):
-        ends = [count(row[i], header[i]) for row in rows if row[i]]
-        if ends and min(ends) < 0.9 * max(ends):
+    for i in named(header, "budget"):
+        ends = [count(row[i], header[i]) for row in rows]
+        if min(ends) < 0.9 * max(ends):
             span = f"{header[i]} {min(ends):,} to {max(ends):,}"
             raise ValueError(f"its runs end at {span}; keep one budget")
-        if ends and i in named(header, "budget"):
-            found = max(ends), "frame" in header[i].lower()
-    return found
+        return max(ends), "frame" in f"{header[i]} {rows[0][i]}".lower()
+    return None, False
 
 
 def read_csv(path: Path) -> dict[str, Scores]:
     """A row for each run, or a row for each game with a column for each run."""
     header, rows = header_and_rows(path)
-    scores, wide = score_columns(header)
+    scores = check_columns(header, rows)
     (game,) = named(header, "game")
-    first_spelt: dict[str, str] = {}
     method = named(header, "method")
-    methods: dict[str, list[list[str]]] = {}
+    first_spelt: dict[str, str] = {}
+    methods: dict[str, dict[str, list[list[str]]]] = {}  # the rows, by method and then by game
     for row in rows:
         row[game] = first_spelt.setdefault(spelling(row[game]), row[game])
-        methods.setdefault(" ".join(row[i] for i in method), []).append(row)
+        name = " ".join(row[i] for i in method)
+        methods.setdefault(name, {}).setdefault(row[game], []).append(row)
 
     found = {}
-    for name, own in methods.items():
-        check_runs(header, own, wide)
-        check_columns(header, own, scores, wide)
-        found[name] = Scores({}, *budget_of(header, own))
-    cells = [(x, row, row[i]) for x in methods for row in methods[x] for i in scores]
-    cells = [cell for cell in cells if cell[2] or not wide]
-    for (name, row, _), score in zip(cells, as_numbers([x[1:] for x in cells]), strict=True):
-        found[name].contents.setdefault(row[game], []).append(score)
+    for name, games in methods.items():
+        for same_game in games.values():
+            check_runs(header, same_game)
+        own = [row for same_game in games.values() for row in same_game]
+        found[name] = Scores({each: [] for each in games}, *budget_of(header, own))
+    may_be_empty = bool(named(header, "run"))  # a game may have fewer runs than there are columns
+    cells = [(row, row[i]) for row in rows for i in scores if row[i] or not may_be_empty]
+    for (row, _), score in zip(cells, as_numbers(cells), strict=True):
+        found[" ".join(row[i] for i in method)].contents[row[game]].append(score)
     return found
 
 

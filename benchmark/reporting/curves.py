@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-USUAL = ".*return|diagnostics/.*"
+USUAL = ".*return|diagnostics/.*|gradients/.*"
 
 
 def records(path: Path) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import os
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
@@ -49,7 +49,7 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
     for folder, names in folders_under(root):
         if "results.json" in names:
             results.append(folder / "results.json")
-        elif "checkpoint.pt" in names or "log.txt" in names:
+        elif any(name in ("checkpoint.pt", "log.txt") or "tfevents" in name for name in names):
             unfinished.append(folder)
         scores += score_files(folder, names)
     if not (unfinished or scores):
@@ -74,7 +74,16 @@ def name_apart(pooled: list[Method], outside: list[tuple[Path, Method]]) -> None
             method.name = f"{method.name} ({file})"
 
 
-def read_paths(paths: list[Path]) -> tuple[list[Method], list[Path]]:
+def without(found: list[Path], excluded: Sequence[Path]) -> list[Path]:
+    """Leaves out whatever is at or under an excluded path."""
+    for path in excluded:
+        if not any(each.resolve().is_relative_to(path.expanduser().resolve()) for each in found):
+            sys.exit(f"error: --exclude {path} is none of the runs' folders, and holds none")
+    roots = [path.expanduser().resolve() for path in excluded]
+    return [each for each in found if not any(map(each.resolve().is_relative_to, roots))]
+
+
+def read_paths(paths: list[Path], excluded: Sequence[Path] = ()) -> tuple[list[Method], list[Path]]:
     """The methods under some paths, and the folders of unfinished runs."""
     files: dict[Path, Path] = {}
     unfinished: set[Path] = set()
@@ -82,6 +91,8 @@ def read_paths(paths: list[Path]) -> tuple[list[Method], list[Path]]:
         found, started = find_files(path) if path.is_dir() else ([path], [])
         unfinished.update(started)
         files |= {file.resolve(): file for file in found}
+    kept = set(without([*files.values(), *unfinished], excluded))
+    files = {real: file for real, file in files.items() if file in kept}
 
     methods: dict[tuple, Method] = {}
     outside: list[tuple[Path, Method]] = []
@@ -102,4 +113,4 @@ def read_paths(paths: list[Path]) -> tuple[list[Method], list[Path]]:
 
     pooled = list(methods.values())
     name_apart(pooled, outside)
-    return pooled + [method for _, method in outside], sorted(unfinished)
+    return pooled + [method for _, method in outside], sorted(unfinished & kept)

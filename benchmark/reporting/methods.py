@@ -23,11 +23,17 @@ class Method:
     settings: dict[tuple, tuple[Any, Path]] = field(default_factory=dict)  # and who had each first
     steps: int = WHOLE_RUN  # that each run has taken
     steps_known: bool = True  # a file of scores may not say
-    finished: bool = True
+    unplayed: list[str] = field(default_factory=list)  # games that its file lists with no score
+    unfinished_seed: int | None = None  # set if it stands for one run that is under way
+
+    @property
+    def finished(self) -> bool:
+        return self.unfinished_seed is None
 
     @property
     def shown(self) -> str:
-        return self.label or self.name
+        name = self.label or self.name
+        return name if self.finished else f"{name}, seed {self.unfinished_seed}, unfinished"
 
     @property
     def all_runs(self) -> list[dict]:
@@ -92,11 +98,17 @@ def keep_games(methods: list[Method], texts: list[str]) -> list[str]:
     return games
 
 
-def labelled(methods: list[Method], texts: list[str]) -> list[Method]:
-    """Applies each NAME=LABEL. Those methods come first, in that order."""
+def labelled(methods: list[Method], texts: list[str], notes: list[str] | None) -> list[Method]:
+    """Applies each NAME=LABEL. Those methods come first, in that order.
+
+    An unknown name is an error, or goes into `notes` if given, since its runs may not have begun.
+    """
     order: dict[str, int] = {}
     for text in texts:
         fitting = [method.name for method in methods if text.startswith(f"{method.name}=")]
+        if not fitting and notes is not None and "=" in text:
+            notes.append(f"--labels {text} names no method that has a score yet.")
+            continue
         if not fitting:
             names = ", ".join(repr(method.name) for method in methods)
             sys.exit(f"error: --labels takes NAME=LABEL, not {text!r}; the names are {names}")
@@ -105,7 +117,8 @@ def labelled(methods: list[Method], texts: list[str]) -> list[Method]:
         for method in methods:
             if method.name == name:
                 method.label = text.removeprefix(f"{name}=")
-    for (_, label), count in Counter((method.kind, method.shown) for method in methods).items():
+    uses = Counter((method.kind, method.shown) for method in methods if method.finished)
+    for (_, label), count in uses.items():
         if count > 1 and texts:
             sys.exit(f"error: two methods would be {label!r}; change --labels")
     return sorted(methods, key=lambda method: order.get(method.name, len(order)))

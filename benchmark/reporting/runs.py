@@ -1,6 +1,7 @@
 """Pools runs' results.json files into Methods, and refuses runs that do not belong together."""
 
 import re
+import shlex
 import sys
 from pathlib import Path
 from statistics import mean
@@ -68,6 +69,45 @@ def add_run(methods: dict[tuple, Method], path: Path, run: dict[str, Any]) -> No
         both = f"{other.parent} and {path.parent} are both {method.name}"
         if names := [name for name, first in differing.items() if first == other]:
             sys.exit(f"error: {both} but differ in {', '.join(names)}; use another --exp-name")
-        sys.exit(f"error: {both} on {game} with seed {run['seed']}; leave one out")
+        fix = f"leave one out, as with --exclude {shlex.quote(str(path.parent))}"
+        sys.exit(f"error: {both} on {game} with seed {run['seed']}; {fix}")
     method.runs.setdefault(game, []).append((path, run))
     method.scores.setdefault(game, []).append(mean(numbers(run.get("f1", run.get("returns")))))
+
+
+def versions_of(method: Method) -> dict[str, list[Path]]:
+    """Its runs' folders, grouped by the code that made them, and by flags that only some have."""
+    runs = [each for group in method.runs.values() for each in group]
+    flags = [
+        {name for name in UNRECORDED | run["args"] if not re.fullmatch(POOLED, name)}
+        for _, run in runs
+    ]
+    common = set.intersection(*flags) if flags else set()
+    groups: dict[str, list[Path]] = {}
+    for (path, run), own in zip(runs, flags, strict=True):
+        hashes = [
+            digest[:8] if digest else "unrecorded" for digest in run.get("script_sha256") or [None]
+        ]
+        extra = [f" with --{name.replace('_', '-')}" for name in sorted(own - common)]
+        groups.setdefault(f"code {' then '.join(hashes)}{''.join(extra)}", []).append(path.parent)
+    return groups
+
+
+def check_versions(methods: list[Method], pool: bool) -> list[str]:
+    """Refuses to average runs of different code, or returns a note for each method that does."""
+    notes = []
+    for method in methods:
+        groups = versions_of(method)
+        if len(groups) < 2:
+            continue
+        if not pool:
+            lines = [f"error: the runs of {method.name} are from different versions of the script:"]
+            for version, folders in groups.items():
+                more = f" and {len(folders) - 3} more" if len(folders) > 3 else ""
+                lines.append(f"  {version}: {', '.join(map(str, folders[:3]))}{more}")
+            lines.append("Compare the copies in their code/ folders. Then leave some runs out with")
+            lines.append("--exclude, or pass --pool-versions if the differences change no result.")
+            sys.exit("\n".join(lines))
+        counts = "; ".join(f"{len(folders)} of {version}" for version, folders in groups.items())
+        notes.append(f"{method.shown} pools runs of different versions of the script: {counts}.")
+    return notes

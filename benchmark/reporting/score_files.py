@@ -8,11 +8,15 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from reporting.csv_files import SUMMARY, WANTED, Scores, curves, named, read_csv
+from reporting.csv_files import WANTED, Scores, curves, named, read_csv
 from reporting.games import ATARI, RANDOM_AND_HUMAN, WHOLE_RUN, game_of, is_task
 from reporting.methods import Method, numbers
 
 SUFFIXES = (".json", ".csv", ".tsv")
+SUMMARY = (  # a row's name that is no game
+    r"(?i)(?<![a-z])(mean|median|iqm|average|avg|total|overall|all|sum|std|sd|sem|min|max|best|gap"
+    r"|(super)?human|hns)(?![a-z])"
+)
 
 
 def read_file(path: Path) -> dict[str, Scores]:
@@ -31,7 +35,7 @@ def read_file(path: Path) -> dict[str, Scores]:
     if not (isinstance(contents, list) and contents and isinstance(contents[0], dict)):
         raise ValueError(f"it holds {contents!r:.40}. {WANTED}")
     keys = list(contents[0])
-    if steps := named(keys, "budget", "clock"):
+    if steps := named(keys, "budget"):
         raise ValueError(curves(keys[steps[0]]))
     raise ValueError(f"it is a list of records with the keys {', '.join(keys)}. {WANTED}")
 
@@ -53,7 +57,7 @@ def read_scores(path: Path, contents: dict[str, Any]) -> Method:
         if game in scores:
             raise ValueError(f"it names {game} twice, the second time as {text!r}; name it once")
         try:
-            scores[game] = numbers(values)
+            scores[game] = [] if values == [] else numbers(values)
         except ValueError as error:
             raise ValueError(f"for {text!r}, {error}. {WANTED}") from None
 
@@ -64,9 +68,10 @@ def read_scores(path: Path, contents: dict[str, Any]) -> Method:
     if not tasks and not games:
         some = list(scores)[:3]
         raise ValueError(f"it names no Atari game or DMControl task, but {some}. {WANTED}")
-    return Method(
-        path.name.removesuffix(".gz").rsplit(".", 1)[0], "dmc" if tasks else "atari", scores
-    )
+    played = {game: runs for game, runs in scores.items() if runs}
+    unplayed = [game for game in scores if game not in played]
+    name = path.name.removesuffix(".gz").rsplit(".", 1)[0]
+    return Method(name, "dmc" if tasks else "atari", played, unplayed=unplayed)
 
 
 def set_budget(method: Method, budget: int | None, in_frames: bool) -> None:

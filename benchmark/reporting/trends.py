@@ -77,6 +77,17 @@ def on_one_grid(curves: list[np.ndarray], most: int = 25) -> tuple[np.ndarray, n
     return grid, np.array(rows)
 
 
+def use_log_scale(ax: Any, axis: str, values: np.ndarray) -> None:
+    """A plain logarithmic axis would hide a 0, so with one the axis is linear close to it."""
+    set_scale = getattr(ax, f"set_{axis}scale")
+    if values.min() > 0:
+        set_scale("log")
+    elif values.any():
+        smallest = np.abs(values[values != 0]).min()
+        set_scale("symlog", linthresh=10 ** np.floor(np.log10(smallest)), linscale=0.8)
+        ax.autoscale(axis=axis)
+
+
 def draw_against_band(ax: Any, methods: list[Method], game: str) -> dict[str, Any]:
     """SPR's spread is of evaluations, so each finished run's is marked. Returns the legend."""
     legend = draw_band(ax, game)
@@ -88,7 +99,9 @@ def draw_against_band(ax: Any, methods: list[Method], game: str) -> dict[str, An
     return legend
 
 
-def draw_curves(methods: list[Method], tag: str, to: Canvas, name: str, with_band: bool) -> None:
+def draw_curves(
+    methods: list[Method], tag: str, to: Canvas, name: str, with_band: bool, log: bool
+) -> None:
     """A panel for each game that has TensorBoard events with this tag."""
     lines: dict[str, dict[int, list[np.ndarray]]] = {}
     for i, method in enumerate(methods):
@@ -122,6 +135,8 @@ def draw_curves(methods: list[Method], tag: str, to: Canvas, name: str, with_ban
                 ax.fill_between(grid, *band, color=colour(i), alpha=0.2, linewidth=0)
         if with_band and tag.endswith("episodic_return"):
             band_legend |= draw_against_band(ax, methods, game)
+        if log:
+            use_log_scale(ax, "y", np.concatenate([line.get_ydata() for line in ax.lines]))
         ax.set(title=plain(game), xlim=(0, None))
         ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     steps = STEPS[methods[0].kind]
@@ -134,7 +149,9 @@ def draw_curves(methods: list[Method], tag: str, to: Canvas, name: str, with_ban
     to.save(figure, name, legend | band_legend)
 
 
-def draw_all_curves(methods: list[Method], to: Canvas, with_band: bool, tags: list[str]) -> None:
+def draw_all_curves(
+    methods: list[Method], to: Canvas, with_band: bool, tags: list[str], log: bool
+) -> None:
     kind = methods[0].kind
     read_curves.cache_clear()
     for folder in tqdm(folders_of(methods), "reading curves", unit="run", leave=False, delay=2):
@@ -145,7 +162,7 @@ def draw_all_curves(methods: list[Method], to: Canvas, with_band: bool, tags: li
     curves |= {name: f"diagnostics/{name}" for name in DIAGNOSTICS}
     curves |= {re.sub(r"\W", "_", tag): tag for tag in tags}
     for name, tag in tqdm(curves.items(), "drawing", unit="figure", leave=False, delay=2):
-        draw_curves(methods, tag, to, f"{kind}_{name}", with_band)
+        draw_curves(methods, tag, to, f"{kind}_{name}", with_band, log and tag in tags)
 
 
 def draw_iqm(ax: Any, xs: Any, points: list[Method], games: list[str], index: int) -> Any:
@@ -195,7 +212,9 @@ def draw_against(methods: list[Method], games: list[str], flag: str, to: Canvas)
         order = sorted(line, key=place)
         points = [line[value] for value in order]
         legend[plain(name)] = draw_iqm(ax, list(map(place, order)), points, games, i)
-    if numeric and 0 < 20 * min(map(float, values)) <= max(map(float, values)):
-        ax.set_xscale("log")
+    places = np.array([float(value) for value in values if numeric])
+    positive = places[places > 0]
+    if positive.size and positive.max() >= 10 * positive.min():
+        use_log_scale(ax, "x", places)
     ax.set_xlabel(plain(f"--{flag.strip('-')}"))
     to.save(figure, f"{methods[0].kind}_against_" + re.sub(r"\W", "_", flag.strip("-")), legend)

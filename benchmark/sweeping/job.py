@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import multiprocessing
 import os
 import shlex
 import signal
@@ -12,6 +13,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+THREAD_LIMITS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "LP_NUM_THREADS"  # the last is llvmpipe's
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which on a cluster's node are not all."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return multiprocessing.cpu_count()
 
 
 @dataclass
@@ -25,6 +35,7 @@ class Job:
     variant: str = ""
     setting: str = ""  # its place in --grid, such as ssl-weight=0.1
     held: bool = False  # another sweep was running it
+    slurm_log: Path | None = None
 
     def command(self) -> list[str]:
         return [sys.executable, str(self.script), *self.flags, "--run-dir", str(self.folder)]
@@ -35,8 +46,13 @@ class Job:
         same_flags = record.exists() and record.read_text() == json.dumps(self.flags)
         return same_flags and (self.folder / "results.json").exists()
 
-    def start(self, **environment: str) -> subprocess.Popen | None:
-        """None if another sweep is running it."""
+    def running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    def start(self, cores: int, **environment: str) -> subprocess.Popen | None:
+        """Starts the run on its share of the cores. Returns None if another sweep is running it."""
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(cores, 1))
+        environment |= dict.fromkeys(THREAD_LIMITS, threads)
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "log.txt").open("a") as log:
             try:  # the script inherits the log, and so holds the lock for as long as it lives
@@ -44,7 +60,7 @@ class Job:
             except BlockingIOError:
                 self.held = True
                 return None
-            except OSError:  # a file system without locks; the script says if it needs one
+            except OSError:  # a file system without locks; the script warns of it
                 pass
             print(shlex.join(self.command()), file=log, flush=True)
             self.process = subprocess.Popen(
@@ -63,7 +79,7 @@ class Job:
             (self.folder / "flags.json").write_text(json.dumps(self.flags))
 
     def __call__(self) -> None:
-        if self.finished() or not (process := self.start()):
+        if self.finished() or not (process := self.start(usable_cores())):
             return
         while process.poll() is None:
             time.sleep(1)

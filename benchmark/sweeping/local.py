@@ -1,16 +1,20 @@
 """Runs a sweep's jobs on this machine, sharing out its GPUs and cores."""
 
-import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from sweeping.job import Job
+from sweeping.job import Job, usable_cores
+from sweeping.outcomes import cause
 from sweeping.plan import ROOT, words
+
+NO_ROOM = "do not fit on the cuda|CUDA.* out of memory|ALLOC_FAILED|other processes hold the GPU"
 
 
 def visible_gpus() -> list[str]:
@@ -33,35 +37,77 @@ def check_gpus() -> None:
             sys.exit(f"error: no run was started, because of GPU {gpu}")
 
 
-def usable_cores() -> int:
-    """Those that this process may run on, which on a cluster's node are not all."""
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return multiprocessing.cpu_count()
+def mps_is_on() -> bool:
+    """Whether NVIDIA's Multi-Process Service answers. With it, runs on one card work at once."""
+    status, _ = subprocess.getstatusoutput("echo get_server_list | nvidia-cuda-mps-control")
+    return status == 0
+
+
+@dataclass(eq=False)
+class Slot:
+    """A place for one run at a time."""
+
+    gpu: str | None
+    job: Job | None = None
+    shared: bool = False  # another slot's run has been on the same GPU beside this one's
+
+
+def make_slots(jobs: list[Job], at_once: int | None, bar: tqdm) -> list[Slot]:
+    gpus = visible_gpus()
+    if at_once is None:
+        at_once = min(len(gpus), usable_cores())
+    at_once = max(min(at_once, len(jobs)), 1)
+    if at_once > usable_cores():
+        bar.write(f"warning: {at_once} jobs share {usable_cores()} cores", file=sys.stderr)
+    on_gpu = [job for job in jobs if "--no-cuda" not in job.flags]
+    if 0 < len(gpus) < len(on_gpu) and not mps_is_on():
+        bar.write(
+            "note: NVIDIA's MPS is off, so runs that share a card only take turns on it."
+            " With MPS and --jobs, a card does more: see docs/benchmark.md#one-card-many-runs",
+            file=sys.stderr,
+        )
+    return [Slot(gpus[i % len(gpus)] if gpus else None) for i in range(at_once)]
+
+
+def start(job: Job, slot: Slot, slots: list[Slot]) -> None:
+    slot.job = job
+    busy = [each for each in slots if each.job and each.gpu == slot.gpu]
+    for each in busy:
+        each.shared = len(busy) > 1
+    gpu = {"CUDA_VISIBLE_DEVICES": slot.gpu} if slot.gpu else {}
+    job.start(usable_cores() // len(slots), **gpu)
+
+
+def found_no_room(job: Job) -> bool:
+    failed = job.process is not None and job.process.returncode != 0
+    return failed and bool(re.search(NO_ROOM, cause(job.folder)))
 
 
 def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -> None:
-    gpus = visible_gpus()
+    """Keeps every slot busy. A run that our own other runs crowd off its card waits its turn."""
     waiting = list(jobs)
-    if at_once is None:
-        at_once = min(len(gpus), usable_cores())
-    at_once = min(at_once, len(jobs))
-    if at_once > usable_cores():
-        bar.write(f"warning: {at_once} jobs share {usable_cores()} cores", file=sys.stderr)
-    slots: list[Job | None] = [None] * max(at_once, 1)
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // len(slots)))
-    while any(slots) or (waiting and not stop):
-        for i, job in enumerate(slots):
-            if job and job.process and job.process.poll() is None:
-                if stop:
-                    job.process.terminate()
-                    job.process.wait()
-            elif job:
-                job.record()
-                slots[i] = None
-                bar.update(not stop)
-            elif waiting and not stop:
-                slots[i] = job = waiting.pop(0)
-                gpu = {"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {}
-                job.start(OMP_NUM_THREADS=threads, **gpu)
-        time.sleep(0.1)
+    slots = make_slots(jobs, at_once, bar)
+    try:
+        while not stop and (waiting or any(slot.job for slot in slots)):
+            for slot in list(slots):
+                job = slot.job
+                if job is None and waiting:
+                    start(waiting.pop(0), slot, slots)
+                if job is None or job.running():
+                    continue
+                slot.job = None
+                if slot.shared and found_no_room(job):
+                    waiting.insert(0, job)
+                    if sum(each.gpu == slot.gpu for each in slots) > 1:
+                        slots.remove(slot)
+                        bar.write(f"The GPU is full; lowering --jobs to {len(slots)}", sys.stderr)
+                else:
+                    job.record()
+                    bar.update()
+            time.sleep(0.1)
+    finally:  # each run saves when it is told to stop
+        started = [slot.job.process for slot in slots if slot.job and slot.job.process]
+        for process in started:
+            process.terminate()
+        for process in started:
+            process.wait()

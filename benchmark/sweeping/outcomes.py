@@ -46,13 +46,21 @@ def is_held(folder: Path) -> bool:
     return HELD in cause(folder)
 
 
-def failures(statuses: dict[Path, int | None]) -> list[str]:
+def log_of(job: Job) -> Path:
+    """A job that Slurm could not start has written no log.txt, but Slurm has a log of its own."""
+    own = job.folder / "log.txt"
+    if own.is_file():
+        return own
+    return job.slurm_log if job.slurm_log and job.slurm_log.is_file() else job.folder
+
+
+def failures(jobs: list[Job]) -> list[str]:
     """Causes that differ only in the run's folder or in numbers count as one; commonest first."""
     groups: dict[str, list[tuple[str, Path]]] = {}
-    for folder, status in statuses.items():
-        said = cause(folder, status)
-        kind = re.sub(r"\d+(\.\d+)?", "0", said.replace(str(folder), ""))
-        groups.setdefault(kind, []).append((said, folder / "log.txt"))
+    for job in jobs:
+        said = cause(job.folder, job.process.returncode if job.process else None)
+        kind = re.sub(r"\d+(\.\d+)?", "0", said.replace(str(job.folder), ""))
+        groups.setdefault(kind, []).append((said, log_of(job)))
     lines = []
     for group in sorted(groups.values(), key=len, reverse=True):
         lines += [f"  {len(group)} like this: {group[0][0]}", *some_of([log for _, log in group])]
@@ -83,19 +91,16 @@ def warn_of_other_code(jobs: list[Job]) -> None:
 
 
 def sum_up(everything: list[Job], out: Path) -> None:
-    held = []
-    failed = {}
-    for job in everything:
-        if job.finished():
-            continue
-        if job.held or is_held(job.folder):
-            held.append(job.folder)
-        else:
-            failed[job.folder] = job.process.returncode if job.process else None
-    if held:
-        print(f"{len(held)} of {len(everything)} runs are left to the process that holds them:")
-        print(*some_of(held), sep="\n")
+    """Exits with status 1 unless every run has finished."""
+    unfinished = [job for job in everything if not job.finished()]
+    held = [job.folder for job in unfinished if job.held or is_held(job.folder)]
+    failed = [job for job in unfinished if job.folder not in held]
+    lines = []
     if failed:
-        sys.exit("\n".join([f"{len(failed)} of {len(everything)} runs failed:", *failures(failed)]))
-    if not held:
-        print(f"All {len(everything)} runs are finished, in {out}")
+        lines += [f"{len(failed)} of {len(everything)} runs failed:", *failures(failed)]
+    if held:
+        heading = f"{len(held)} of {len(everything)} runs are held by another process:"
+        lines += [heading, *(f"    {folder}" for folder in held)]
+    if lines:
+        sys.exit("\n".join(lines))
+    print(f"All {len(everything)} runs are finished, in {out}")

@@ -95,9 +95,17 @@ def write_data(folder: Path, rows: int) -> None:
 
 
 def measure(
-    case: Case, mode: str, seconds: float, profile: bool, floor: bool = True
+    case: Case,
+    mode: str,
+    seconds: float,
+    profile: bool,
+    floor: bool = True,
+    ready: Callable = lambda: None,
 ) -> dict[str, Any]:
-    """Runs the script's main, and takes over the iterator that drives its loop."""
+    """Runs the script's main, and takes over the iterator that drives its loop.
+
+    `ready` is called between the warm-up and the timing.
+    """
     script: Any = importlib.import_module(case.script)
     real_steps = script.Run.steps
     found: dict[str, Any] = {}
@@ -112,6 +120,7 @@ def measure(
         pair = 2 * case.turns  # SAC's actor has every other step
         turns = 5 * pair if GPU else pair  # in one timing
         yield from take(case.idle + turns)  # past compiling and capturing
+        ready()
         began = clock()
         times: list[float] = []
         while len(times) < 3 or (clock() < began + seconds and run.step + 9 * turns < total):

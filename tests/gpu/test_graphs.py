@@ -2,19 +2,18 @@
 
 import os
 import re
-import sys
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from graph_checks import Checked, FakeGPU, run_until_checked, with_contract
+from check_graphs import Checked, NotReplayable, on_meta_device, with_values
+from graph_checks import FakeGPU, run_until_checked, with_contract
 from processes import start
-from short_runs import SCRIPTS, SHORT, SMALL_VIT, bbf, flatten, pretrain, sac, spr, train
-from torch.utils._pytree import tree_map_only
+from short_runs import SCRIPTS, SHORT, SMALL_VIT, bbf, flatten, sac, spr, train
 
-CPU = torch.device("cpu")
 CASES = [
     *(("spr", f"--ssl {ssl}") for ssl in spr.VARIANTS),
     ("spr", "--jumps 0"),
@@ -56,37 +55,16 @@ def test_the_contract_catches(fault):
         return state["x"] * state["beta"]
 
     checked = with_contract(update)
-    with pytest.raises(AssertionError):
+    with pytest.raises(NotReplayable):
         for _ in range(3):
             checked()
-
-
-def use_meta(script, monkeypatch):
-    monkeypatch.setattr(script, "set_up", lambda _: torch.device("meta"))
-    if hasattr(script, "adam"):  # the fused kernel has no meta version
-        monkeypatch.setattr(script, "adam", partial(torch.optim.Adam, capturable=True))
-        module = sys.modules[torch.optim.Adam.__module__]
-        monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["meta"])
 
 
 @pytest.mark.parametrize(("name", "flags"), CASES)
 def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
     """On the meta device, a tensor on the CPU or a read of any value is an error."""
-    script = SCRIPTS[name]
-    use_meta(script, monkeypatch)
-    if script is pretrain:
-        dataset = pretrain.Dataset
-        monkeypatch.setattr(pretrain, "Dataset", lambda args, _, corrected: dataset(args, CPU))
-
-    def wrap(function):
-        def on_meta(*inputs):
-            assert all(x.is_meta for x in inputs)
-            outputs = function(*inputs)
-            return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device=CPU), outputs)
-
-        return on_meta
-
-    run_until_checked(monkeypatch, name, flags, wrap, calls=1)
+    with on_meta_device(SCRIPTS[name]):
+        run_until_checked(monkeypatch, name, flags, with_values, calls=1)
 
 
 @pytest.mark.parametrize(
@@ -201,10 +179,8 @@ def test_bbfs_update_on_each_side_of_a_reset(check, toy_world, monkeypatch):
                 raise Checked
             return torch.zeros(()) if check == "meta" else outputs
 
-    if check == "meta":
-        use_meta(bbf, monkeypatch)
     monkeypatch.setattr(bbf, "Graphed", Watched)
-    with pytest.raises(Checked):
+    with on_meta_device(bbf) if check == "meta" else nullcontext(), pytest.raises(Checked):
         train("bbf", f"{ACROSS_A_RESET} --prioritized")
     assert n_steps.pop(5) == "reset"
     if check == "meta":

@@ -5,65 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
+from check_graphs import FORBIDDEN, Checked, SameEachTime
 from short_runs import SCRIPTS, measure_gradients_every, spr, train
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-HOST_READS = ("_local_scalar_dense", "nonzero", "lift_fresh")
-
-
-class Checked(Exception):
-    """Ends a run once every graphed function has been checked."""
-
-
-class Trace(TorchDispatchMode):
-    """All that a capture would freeze: operations, shapes, constants and outside storage."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.inside, self.alive = [], set(), []
-
-    def describe(self, x):
-        if not isinstance(x, torch.Tensor):
-            return None if isinstance(x, torch.ScriptObject) else x
-        address = x.untyped_storage().data_ptr()
-        return x.shape, x.dtype, x.storage_offset(), None if address in self.inside else address
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        inputs = tree_leaves((args, kwargs))
-        self.calls.append((str(func), [self.describe(x) for x in inputs]))
-        outputs = func(*args, **(kwargs or {}))
-        old, new = (
-            {x.untyped_storage().data_ptr() for x in leaves if isinstance(x, torch.Tensor)}
-            for leaves in (inputs, tree_leaves(outputs))
-        )
-        self.inside |= new - old
-        # Holding the inputs keeps a rebound tensor's address from being used again.
-        self.alive += [x.untyped_storage() for x in inputs if isinstance(x, torch.Tensor)]
-        return outputs
+# Our own scripts are held to more than check_graphs.py asks: no read of a value even on the CPU.
+HOST_READS = dict.fromkeys(["_local_scalar_dense", "nonzero"], "reads back to the host")
 
 
 def with_contract(function):
-    """Wraps a function: from its second call on, every call must leave the same trace."""
-    traces = []
-
-    def checked(*inputs):
-        checked.calls += 1
-        if checked.calls == 1:  # optimisers make their state
-            return function(*inputs)
-        with Trace() as trace:
-            outputs = function(*inputs)
-        traces.append(trace)
-        for name, _ in trace.calls:
-            assert not any(word in name for word in HOST_READS), name
-        for now, before in zip(trace.calls, traces[0].calls, strict=True):
-            assert now == before
-        assert not any(x.requires_grad for x in tree_leaves(outputs) if x is not None)
-        del traces[1:]
-        return outputs
-
-    checked.calls = 0
-    return checked
+    return SameEachTime(function, FORBIDDEN | HOST_READS)
 
 
 def run_until_checked(monkeypatch, name, flags, wrap, calls):

@@ -70,7 +70,7 @@ def test_a_tools_command_is_understood(file, flags):
     tool = importlib.import_module(Path(file).name)
     if hasattr(tool, "Args"):
         _, others = tyro.cli(tool.Args, args=shlex.split(flags), return_unknown_args=True)
-        if file == "benchmark/sweep":  # it hands the others on to a script
+        if file in ("benchmark/sweep", "benchmark/check_graphs"):  # these pass them to a script
             fields = {x for script in SCRIPTS.values() for x in script.Args.__dataclass_fields__}
             others = {x[2:].replace("-", "_") for x in others if x.startswith("--")} - fields
         assert not others

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import sweep
 from short_runs import ROOT, parse, results, spr, train
-from sweeping import local as sweep_local
+from sweeping import job as sweep_job
 
 PAGE = (ROOT / "docs/recipes.md").read_text()
 
@@ -45,7 +45,7 @@ def test_without_what_a_mac_lacks(toy_world, monkeypatch, capsys):
     monkeypatch.delattr(os, "sched_getaffinity")
     train("spr")
     assert results()["device"] == "cpu"
-    monkeypatch.setattr(sweep_local, "sys", mac)
+    monkeypatch.setattr(sweep_job, "sys", mac)
     monkeypatch.setattr(sweep, "check_gpus", lambda: None)
     Path("job.py").write_text("import sys; open(sys.argv[-1] + '/results.json', 'w').write('[]')")
     sweep.main(["job.py"])

@@ -8,6 +8,7 @@ from pathlib import Path
 import check_gpu
 import pytest
 from short_runs import ROOT, SCRIPTS
+from timing.capacity import EvaluationCost
 
 
 def command(*flags):
@@ -20,7 +21,7 @@ def test_the_rehearsal_runs_every_part():
     done = command("--no-cuda", "--out", "my check.json")
     assert done.returncode == 0, done.stdout + done.stderr
     *lines, verdict = done.stdout.splitlines()
-    assert len(lines) == 2 * len(SCRIPTS) + 1
+    assert len(lines) == 2 * len(SCRIPTS) + 2
     assert verdict.startswith("Every part passed in this rehearsal")
 
     record = json.loads(Path("my check.json").read_bytes())
@@ -28,6 +29,9 @@ def test_the_rehearsal_runs_every_part():
     for script in SCRIPTS.values():
         assert record["parts"][f"{script.__name__}, updates"]["figures"] == {"cases": 1}
         assert record["parts"][f"{script.__name__}, speed"]["figures"]["graphed_ms"] > 0
+    several = record["parts"]["several runs at once"]["figures"]
+    assert list(several["steps_per_second"]) == ["1", "2"][: several["cores"]]
+    assert min(*several["steps_per_second"].values(), *several["evaluation_seconds"].values()) > 0
     breakout = record["parts"]["SPR on Breakout"]["figures"]
     assert breakout["band"] == {"low": 5.3, "median": 10.0, "high": 16.9}
     assert breakout["results"]["args"]["ssl"] == "byol"
@@ -36,7 +40,7 @@ def test_the_rehearsal_runs_every_part():
 def test_without_a_gpu_it_says_so_and_fails():
     done = command()
     assert done.returncode == 1
-    assert done.stdout.startswith("FAILED the card: No GPU is present\n       Cure: ")
+    assert done.stdout.startswith("FAILED the card: No GPU is present\n       Fix: ")
     assert list(json.loads(Path("check_gpu.json").read_bytes())["parts"]) == ["the card"]
 
 
@@ -55,6 +59,10 @@ def pretend(monkeypatch, score=10, failing=None):
     monkeypatch.setattr(check_gpu.subprocess, "run", run)
     monkeypatch.setattr(check_gpu, "machine", dict)
     monkeypatch.setattr(check_gpu, "measure_apart", lambda *_, **__: {"seconds": 1, "memory": 1})
+    monkeypatch.setattr(check_gpu, "evaluation_cost", lambda **_: EvaluationCost(0.25, 0.001))
+    rates = {1: 200, 2: 400, 4: 500, 8: 400}
+    monkeypatch.setattr(check_gpu, "steps_per_second", lambda _, runs, seconds: rates[runs])
+    monkeypatch.setattr(check_gpu, "mps_is_on", lambda: True)
 
 
 def verdict(capsys):
@@ -76,7 +84,7 @@ def test_only_a_score_below_the_band_fails(score, status, said, monkeypatch, cap
 
 
 @pytest.mark.parametrize(
-    ("output", "cure"),
+    ("output", "fix"),
     [
         ("E   RuntimeError: CUDA graph capture failed\n1 failed", "train with --no-cudagraphs"),
         ("E   assert tensor(0.3) < (0.01 * tensor(2.))\n1 failed", "train with --no-cudagraphs"),
@@ -84,15 +92,32 @@ def test_only_a_score_below_the_band_fails(score, status, said, monkeypatch, cap
         ("python: No module named pytest", 'pip install -e ".[test]"'),
     ],
 )
-def test_a_failing_part_gets_its_cure_and_stops_no_other(output, cure, monkeypatch, capsys):
+def test_a_failing_part_gets_its_fix_and_stops_no_other(output, fix, monkeypatch, capsys):
     pretend(monkeypatch, failing={"sac_spr_dmc and": output})
     code, out = verdict(capsys)
-    assert code == 1 and "1 of 14 parts failed" in out
-    assert out.count("\nok ") == 12 and f"Cure: {cure}" in out
+    assert code == 1 and "1 of 15 parts failed" in out
+    assert out.count("\nok ") == 13 and f"Fix: {fix}" in out
+
+
+@pytest.mark.parametrize(
+    ("cores", "said", "hours"),
+    [
+        # 26 / 4 turns of 800 s of training, 25 s of starting and 200 / 4 s of playing
+        (16, "400 with --jobs 8. With the best, --jobs 4,", 1.6),
+        # 26 / 2 turns of 500 s, 25 s and 200 s
+        (3, "400 with --jobs 2. With the best, --jobs 2,", 2.6),
+    ],
+)
+def test_the_best_jobs_and_the_hours_with_evaluations(cores, said, hours, monkeypatch, capsys):
+    pretend(monkeypatch)
+    monkeypatch.setattr(check_gpu, "usable_cores", lambda: cores)
+    _, out = verdict(capsys)
+    assert "MPS is on. Steps a second in all: 200 with --jobs 1, " in out and said in out
+    assert f"26 games and their evaluations take about {hours} hours" in out
 
 
 def test_an_old_driver_gets_the_pinned_command(monkeypatch, capsys):
     said = "error: the GPU cannot be used (The NVIDIA driver is too old)\nPass --no-cuda"
     pretend(monkeypatch, failing={"set_up": said})
     code, out = verdict(capsys)
-    assert code == 1 and 'Cure: pip install --force-reinstall "torch==2.14.*" -i https://' in out
+    assert code == 1 and 'Fix: pip install --force-reinstall "torch==2.14.*" -i https://' in out

@@ -258,7 +258,7 @@ def test_actions_and_ends_beside_the_frames():
     Path("lab").mkdir()
     for episode, values in (10, [50, 60, 70]), (2, [1, 2, 3, 4, 5]):
         write_npy(f"lab/ep{episode}_obs.npy", values)
-        write_npy(f"lab/ep{episode}_next_obs.npy", values)
+        write_npy(f"lab/ep{episode}_next_obs.npy", [*values[1:], 99])
     np.save("lab/ep2_actions.npy", [[3], [0], [1], [2], [3]])
     np.save("lab/ep2_terminated.npy", [False, True, False, False, False])
     np.save("lab/ep2_truncated.npy", [0.0, 0.0, 1.0, 0.0, 0.0])
@@ -306,30 +306,13 @@ def test_image_folders_are_episodes_in_counting_order():
             run("shots --name other")
 
 
-@pytest.mark.parametrize(
-    ("stems", "lengths"),
-    [
-        (["9.95", "10", "10.05", "10.1", "10.15", "10.2"], [6]),
-        ([f"frame_{t}" for t in (0.05, 0.1, 0.15, 0.2, 0.25)], [5]),
-        ([f"t_{t}" for t in range(-3, 3)], [6]),
-        ([f"frame-{t}" for t in range(6)], [6]),
-        ([f"{t}_score{9 - t % 3}" for t in range(6)], [6]),
-        ([f"2024-01-31_12-{t // 60:02}-{t % 60:02}" for t in range(57, 63)], [6]),
-        ([f"step{step}_ep{episode}" for episode in (2, 10) for step in range(5)], [5, 5]),
-        ([f"frame{step:03}_cam{camera}" for camera in (0, 1) for step in range(5)], [5, 5]),
-        ([f"1.{step}" for step in range(1, 12)], [11]),
-        ([f"ep{episode}_step{step}" for episode in (2, 10) for step in range(5)], [5, 5]),
-        ([f"{step}_{camera}" for camera in ("depth", "rgb") for step in range(5)], [5, 5]),
-    ],
-)
-def test_images_named_one_by_one(stems, lengths, capsys):
-    Path("shots").mkdir()
-    for value, stem in enumerate(stems, start=1):
-        Image.new("L", (9, 9), value).save(f"shots/{stem}.png")
-    run(" ".join(sorted(f"shots/{stem}.png" for stem in stems)))
-    values = list(range(1, len(stems) + 1))
-    assert imported("shots") == {"observation": values, "terminal": ends(*lengths)}
-    assert f"the brightest pixel is {len(stems)} of 255" in capsys.readouterr().err
+def test_images_given_one_by_one(capsys):
+    write_images("shots", [1, 2, 3, 4, 5])
+    run(" ".join(map(str, sorted(Path("shots").iterdir(), reverse=True))))
+    assert imported("shots") == {"observation": [1, 2, 3, 4, 5], "terminal": ends(5)}
+    out, err = capsys.readouterr()
+    assert "Reading shots/frame0.png to frame4.png" in out
+    assert "the brightest pixel is 5 of 255" in err
 
 
 def test_colours_after_a_grey_opening_are_not_a_stack():
@@ -378,19 +361,6 @@ def test_a_phones_rotated_video_is_turned_upright():
     run("phone.mp4")
     upright = unpacked("data/phone/observation_0.gz")[-1]
     assert upright[:40].min() > 180 and upright[44:].max() < 20
-
-
-@pytest.mark.parametrize(
-    "names", [["0.png", "0.jpg", "1.png", "1.jpg"], ["0_0.png", "0_1.png", "1_0.png", "1_1.png"]]
-)
-def test_an_order_that_the_names_do_not_settle_is_refused(names):
-    Path("shots").mkdir()
-    for name in names:
-        Image.new("L", (9, 9), 99).save(f"shots/{name}")
-    with pytest.raises(
-        SystemExit, match=r"the names do not say which of shots/0\S+ and 0\S+ comes"
-    ):
-        run("shots")
 
 
 def test_every_file_is_imported_or_named(capsys):

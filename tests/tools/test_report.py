@@ -2,6 +2,8 @@
 
 import json
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +114,55 @@ def test_different_settings_are_not_pooled(game, seed, args, message, printed):
         printed("runs")
 
 
+def amend(folder, **keys):
+    path = Path("runs", folder, "results.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+@pytest.mark.parametrize(
+    ("last_run", "group"),
+    [
+        ({"script_sha256": ["b" * 64]}, "code bbbbbbbb"),
+        ({"script_sha256": ["b" * 64, "a" * 64]}, "code bbbbbbbb then aaaaaaaa"),
+        ({"script_sha256": None}, "code unrecorded"),
+        ({"args": {"seed": 2, "my_bonus": 1}}, "code aaaaaaaa with --my-bonus"),
+    ],
+)
+def test_runs_of_different_code_are_pooled_only_on_purpose(last_run, group, printed):
+    for seed in range(3):
+        write_run("x", "Pong", seed, seed)
+        amend(f"{seed:03}", script_sha256=["a" * 64])
+    assert "x: 3 seeds" in printed("runs")
+    amend("002", **last_run)
+    with pytest.raises(SystemExit) as refused:
+        printed("runs")
+    groups = refused.value.code.splitlines()[1:3]
+    assert groups == ["  code aaaaaaaa: runs/000, runs/001", f"  {group}: runs/002"]
+    out = printed("runs", "--pool-versions")
+    assert "x: 3 seeds" in out and f"2 of code aaaaaaaa; 1 of {group}." in out
+
+
+def test_exclude_leaves_out_a_second_run_of_one_seed(printed):
+    for score in 3, 9:
+        write_run("x", "Pong", 1, score)
+    with pytest.raises(SystemExit, match=r"--exclude runs/001$"):
+        printed("runs")
+    for path in "runs/001", "./runs/001/", str(Path("runs/001/results.json").absolute()):
+        assert row(printed("runs", "--exclude", path), "Pong") == ["3.0"]
+    with pytest.raises(SystemExit, match="--exclude runs/00 is none of the runs"):
+        printed("runs", "--exclude", "runs/00")
+
+
+@pytest.mark.parametrize("tool", ["report", "analyze", "docs_figures"])
+def test_a_missing_package_is_named_with_its_extra(tool, monkeypatch):
+    for name in list(sys.modules):
+        if name.startswith(("reporting", "analyzing", "matplotlib.")) or name == "report":
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(SystemExit, match=r'matplotlib.*pip install -e "\.\[benchmark\]"'):
+        runpy.run_path(str(ROOT / f"benchmark/{tool}.py"))
+
+
 @pytest.mark.parametrize("name", ["spr", "rainbow", "probe", "sac", "bbf"])
 def test_the_flags_that_may_differ_on_resuming_are_those_pooled(name):
     flags = SCRIPTS[name].Args.__dataclass_fields__
@@ -131,10 +182,6 @@ def test_the_flags_that_may_differ_on_resuming_are_those_pooled(name):
     ],
 )
 def test_other_encoders_data_and_protocols_are_not_pooled(changed, message, printed):
-    def amend(folder, **keys):
-        path = Path("runs", folder, "results.json")
-        path.write_text(json.dumps(json.loads(path.read_text()) | keys))
-
     for seed in range(3):
         write_run("x", "Pong", seed, 0)
     for folder in "001", "002":  # the first is as old runs are, with none of these
@@ -236,7 +283,7 @@ def test_figures_from_real_runs(toy_world, printed):
 
 
 def test_the_results_in_the_docs_still_open(printed):
-    out, page = printed(str(ROOT / "docs/results")), (ROOT / "docs/results.md").read_text()
+    out, page = printed(str(ROOT / "docs/results"), "--pool-versions"), (ROOT / "docs/results.md").read_text()
     for game in "Freeway", "cartpole-swingup":
         (score,) = {cell for cell in row(out, game) if cell != "-"}
         assert f"{float(score):.1f}" in page

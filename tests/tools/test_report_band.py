@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 from made_up_runs import row, write_run
 from reporting import band as report_band
 from short_runs import ROOT, curve, signal_at, train
+from torch.utils.tensorboard import SummaryWriter
 
 OFFICIAL = "--published", "official"
 
@@ -64,8 +66,42 @@ def test_an_unfinished_run_is_judged_by_its_latest_games(toy_world, printed, mon
     (_, _), (_, second), (_, third) = curve("charts/episodic_return")
     name = "spr-byol, seed 1, unfinished on Pong, at 60 steps: above the band"
     assert row(out, name) == [f"{(second + third) / 2:.1f}", "-20.2", "-18.0", "-11.6"]
-    assert "never began is unfinished and left out" in out
+    assert "never began has not reached its first checkpoint" in out
     assert "run is unfinished and left out" in printed(".", "--published", "spr-3")
+
+
+def write_unfinished(folder, game, scores, name="x"):
+    with SummaryWriter(folder) as writer:
+        for step, score in scores.items():
+            writer.add_scalar("charts/episodic_return", score, step)
+    torch.save({"args": {"exp_name": name, "env_id": game, "seed": 1}}, f"{folder}/checkpoint.pt")
+
+
+def test_an_unfinished_runs_early_games_do_not_count(printed):
+    write_unfinished("run", "Breakout", {1_000: 0, 14_000: 0, 16_000: 9, 20_000: 13})
+    name = "x, seed 1, unfinished on Breakout, at 20,000 steps: inside the band"
+    assert row(printed("run", *OFFICIAL), name)[0] == "11.0"
+
+
+def test_a_games_median_run_is_judged_and_not_its_best_or_mean(printed):
+    for seed, score in enumerate([1, 2, 16]):
+        write_run("x", "Breakout", seed, score, total_timesteps=20_000)
+    name = "x on Breakout, at 20,000 steps: below the band"
+    assert row(printed("runs", *OFFICIAL), name)[0] == "2.0"
+
+
+def test_labels_on_an_unfinished_sweep(printed):
+    for game in "Pong", "Breakout":
+        write_unfinished(f"runs/{game}", game, {20_000: 0})
+    out = printed("runs", *OFFICIAL, "--labels", "x=Ours", "y=Not begun")
+    assert out.count("| Ours, seed 1, unfinished on ") == 2
+    assert "y=Not begun names no method that has a score yet" in out
+
+
+def test_a_run_before_its_first_checkpoint_is_called_that(printed):
+    SummaryWriter("run").close()
+    with pytest.raises(SystemExit, match="run has not reached its first checkpoint"):
+        printed("run")
 
 
 def test_the_docs_pong_run_is_drawn_inside_its_band(printed, figures):

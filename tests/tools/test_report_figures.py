@@ -1,5 +1,6 @@
 """The report's figures for a paper: any tag, a grid's flag, the IQM by step, and a chosen size."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -51,6 +52,32 @@ def test_the_iqm_against_a_grids_flag(printed, figures):
         printed("runs", "--figures", "figures", "--against", "tau")
 
 
+def test_a_grid_with_a_zero_keeps_its_log_axis_and_the_zero(printed, figures):
+    for weight in "0", "1e-3", "1e-2", "1e-1":
+        write_dmc(f"a,w={weight}", {"cheetah-run": [1, 2]})
+    printed("runs", "--figures", "figures", "--against", "w")
+    (ax,) = figures["dmc_against_w"].axes
+    places = ax.transData.transform(ax.lines[0].get_xydata())[:, 0]
+    gaps = np.diff(places)
+    assert ax.bbox.x0 < places[0] and gaps[1] == pytest.approx(gaps[2]) and gaps[0] > gaps[1] / 2
+
+
+def test_tags_on_a_log_axis(printed, figures):
+    write_run("x", "Pong", 1, 0)
+    log("runs/000", {"gradients/ssl": {1: 0.01, 2: 50}, "charts/episodic_return": {1: 1, 2: 2}})
+    printed("runs", "--figures", "figures", "--tags", "gradients/ssl", "--log")
+    assert figures["atari_gradients_ssl"].axes[0].get_yscale() == "log"
+    assert figures["atari_curves"].axes[0].get_yscale() == "linear"
+
+
+def test_a_figure_that_cannot_be_written_is_named(printed):
+    write_run("x", "Pong", 1, 0)
+    Path("figures").mkdir()
+    Path("figures/atari_intervals.png").symlink_to("/dev/full")
+    with pytest.raises(SystemExit, match=r"cannot write figures/atari_intervals\.png \(No space"):
+        printed("runs", "--figures", "figures")
+
+
 def test_the_iqm_by_step_takes_the_steps_that_every_run_has(printed, figures):
     write_dmc("x", {"cheetah-run": [0, 200, 400, 1000]})
     for run, score in enumerate([0, 200, 400, 1000]):
@@ -72,6 +99,13 @@ def test_at_a_chosen_size_no_text_is_cut_off(printed, figures):
             ink = np.array(image.convert("L")) < 200
         assert not (ink[[0, -1]].any() or ink[:, [0, -1]].any()), name
         figure.draw_without_rendering()  # at the PNG's resolution again
+        ticks = [
+            text.get_window_extent(dpi=figure.dpi)
+            for ax in figure.axes
+            for text in ax.get_xticklabels()
+            if ax.get_xlim()[0] <= text.get_position()[0] <= ax.get_xlim()[1]
+        ]
+        assert not any(a.overlaps(b) for a, b in itertools.combinations(ticks, 2)), name
         for text in figure.findobj(Text):
             if "sac-" in text.get_text() or "score" in text.get_text():
                 box = text.get_window_extent(dpi=figure.dpi)

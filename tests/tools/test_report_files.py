@@ -50,18 +50,31 @@ def read(name, contents):
         ("Größe der Läufe;;;;\n;;;;\n" + GERMAN.replace("1032", "1.032")).encode("cp1252"),
         "Env ID,Final score\nALE/Boxing-v5,6.1\nALE/Boxing-v5,12.1\nalien,1032.5\nalien,9e2\n",
         "task,seed,step,return\nBoxing,1,99,6.1\nBoxing,2,98,12.1\nAlien,1,99,1032.5\nAlien,2,99,900",
-        "game,run 1,run 2 (again),Average score\nBoxing,6.1,12.1,9.1\nAlien,1032.5,900,966.25\n",
-        "game,0,1\nBoxing,6.1,12.1\nAlien,1032.5,900\n",
+        "game,run 1,run 2,Average score\nBoxing,6.1,12.1,9.1\nAlien,1032.5,900,966.25\n",
+        "game,run 1,run 1 (std),run 2,run 2 (std),\nBoxing,6.1,2,12.1,4,\nAlien,1032.5,1,900,1,\n",
+        PER_RUN.replace("\n2,", "\n0,").replace("\n3,", "\n1,"),  # two tables joined, as BBF's are
+        "index,game,score\n0,Boxing,6.1\n1,Boxing,12.1\n2,Alien,1032.5\n3,Alien,900\n",
         "game,seed 1,seed 1 std,seed 2,seed 2 std\nBoxing,6.1,2,12.1,4\nAlien,1032.5,1,900,1\n",
         "game,run1_score,run1_minutes,run2_score\nBoxing,6.1,240,12.1\nAlien,1032.5,230,900\n",
-        "game,score,2021\nBoxing,6.1,35.8\nBoxing,12.1,35.8\nAlien,1032.5,7\nAlien,900,7\n",
-        "game,seed,ssl,frame_skip,hour,score\nBoxing,1,byol,4,1.5,6.1\nBoxing,2,byol,4,1.7,12.1\n"
-        "Alien,1,byol,4,2,1032.5\nAlien,2,byol,4,3,900\n",
+        "game,seed,hour,score\nBoxing,1,1.5,6.1\nBoxing,2,1.7,12.1\nAlien,1,2,1032.5\nAlien,2,3,900",
         "Game,Seed 1,Seed 2,Seed 3\natari_boxing,6.1,12.1,\natari_alien,1032.5,,900\n",
     ],
 )
 def test_a_csv_however_it_is_saved(contents):
     assert read("theirs.csv", contents) == {"theirs": SCORES}
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("x.json", '{"Alien": [], "Pong": [3, 11]}'),
+        ("x.csv", "game,seed 1,seed 2\nAlien,,\nPong,3,11\n"),
+    ],
+)
+def test_a_game_with_no_score_gets_a_note(name, contents, printed):
+    Path(name).write_text(contents)
+    out = printed(name)
+    assert row(out, "Pong") == ["7.0 ± 5.7"] and "x has no run of Alien." in out
 
 
 def test_a_column_of_methods():
@@ -119,7 +132,11 @@ def test_games_beyond_the_papers(printed):
         ("Pong", "frames", "100000", "spr-3:SPR", "x: 25,000 steps"),
         ("Pong", "Steps (k)", "99", "spr-3:SPR", None),
         ("Pong", "env_steps", "0.100M", "spr-3:SPR", None),
-        ("Pong", "epoch", "7", "spr-3:SPR", None),
+        ("Pong", "Frames (M)", "0.400", "spr-3:SPR", None),
+        ("Pong", "budget", "400k frames", "spr-3:SPR", None),
+        ("Pong", "n_timesteps", "10M", "spr-3:SPR", "x: 10,000,000 steps; SPR (paper): 100,000"),
+        ("Pong", "num_frames", "200M", "spr-3:SPR", "x: 50,000,000 steps"),
+        ("Pong", "total_timesteps", "1e6", "spr-3:SPR", "x: 1,000,000 steps"),
     ],
 )
 def test_a_budget_is_held_against_the_papers(game, column, budget, table, warning, printed):
@@ -160,14 +177,25 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("a.csv", "step,reward,seed\n0,0,1\n9,200,1\n", "learning curves, with scores by 'step'"),
+        ("a.csv", "step,reward,seed\n0,0,1\n9,200,1\n", "no column names the game or task"),
+        ("a.csv", "Game,Score,,\nPong,1,2,0\nAlien,3,1,2\n", "its column 3, which has no name"),
+        ("a.csv", ",,game,score\nSPR,0,Pong,1\nBBF,0,Pong,9\n", "column 1, which has no name"),
+        ("a.csv", ",game,score\n0,Pong,1\n0,Pong,9\n", "column 1, which has no name"),
+        ("a.csv", "index,game,score\nSPR,Pong,1\nBBF,Pong,9\n", "its column 'index' holds SPR"),
+        ("a.csv", "index,game,seed,score\n500,Pong,1,1\n900,Pong,2,9\n", "its column 'index'"),
+        ("a.csv", "game,time,score\nPong,10,1\nPong,50,9\n", "'time' varies within a game"),
+        ("a.csv", "game,hours,score\nPong,1,1\nPong,2,9\n", "'hours' varies within a game"),
+        ("a.csv", "game,seed,notes,score\nPong,1,SPR,1\nPong,2,BBF,9\n", "'notes' varies"),
+        ("a.csv", "game,run,score\nPong,SPR,1\nPong,BBF,9\n", "its column 'run' holds SPR"),
+        ("a.csv", "game,run 1,run 1 (best)\nPong,1,9\n", r"its column 'run 1 \(best\)'"),
+        ("a.csv", "game,score,seed 2\nPong,1,9\n", "its column 'score'"),
+        ("a.csv", "game,epoch,score\nPong,7,9\n", "its column 'epoch'.*header such as method,game"),
+        ("a.csv", "game,score\nPong,1\ngame,score\nPong,9\n", "'score' is not a number"),
         ("a.csv", "task,seed,frame,reward\nPong,1,0,0\nPong,1,9,5\n", "learning curves"),
         ("a.csv", "game,env_steps,score\nPong,0,0\nPong,9,5\n", "learning curves"),
         ("a.csv", "game,Step (k),score\nPong,0,0\nPong,9,5\n", "learning curves"),
-        ("a.csv", "game,10000,50000\nPong,0,5\n", "learning curves"),
+        ("a.csv", "game,10000,50000\nPong,0,5\n", "its column '10000'"),
         ("a.csv", "game,seed,step,score\nPong,1,100,0\nPong,2,10,5\n", "keep one budget"),
-        ("a.csv", "game,2500,5000\nPong,0,5\n", "learning curves.*100,000 steps"),
-        ("a.csv", "game,9999,19999\nPong,0,5\n", "learning curves"),
         ("a.csv", "game,seed,steps,score\nPong,1,100k,0\nPong,2,0.5M,5\n", "100,000 to 500,000"),
         (
             "a.csv",
@@ -178,11 +206,11 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
         ("a.csv", ",SPR,,Ours,\ngame,seed 1,seed 2,seed 3,seed 4\nPong,1,2,3,4\n", "second header"),
         ("a.csv", "game,seed 1,seed 1\nPong,1,2\n", "name a run twice"),
         ("a.csv", "game,seed 1,seed 2,s3\nPong,1,2,3\n", "its column 's3'"),
-        ("a.csv", "game,run_id,ssl,score\nPong,a,byol,1\nPong,b,barlow,2\n", "its column 'ssl'"),
+        ("a.csv", "game,run_id,ssl,score\nPong,1,byol,1\nPong,2,barlow,2\n", "its column 'ssl'"),
         ("a.csv", "game,seed,lr,score\nPong,1,0.1,1\nPong,2,0.2,2\n", "its column 'lr'"),
         ("a.csv", "game,state,score\nPong,finished,1\nAlien,crashed,0\n", "its column 'state'"),
         ("a.csv", "step,reward,seed\n100000,3,1\n100000,4,2\n", "no column names the game or task"),
-        ("a.csv", '#{"t_start": 1, "env_id": "Pong"}\nr,l,t\n4,7,3\n6,7,6\n', "training episodes"),
+        ("a.csv", '#{"t_start": 1, "env_id": "Pong"}\nr,l,t\n4,7,3\n6,7,6\n', "no column names"),
         (
             "a.csv",
             "task,seed,score\ndmc-visual-hopper-hop,1,3\ndmc-state-hopper-hop,2,4\n",
@@ -191,13 +219,13 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
         (
             "a.csv",
             "game,config,score\nPong,SPR,0\nPong,BBF,5\n",
-            "its column 'config' holds BBF, SPR",
+            "its column 'config' holds SPR, BBF",
         ),
-        ("a.csv", "game,seed,score\nPong,1,0\nPong,mean,0\n", "a summary and not a run"),
+        ("a.csv", "game,seed,score\nPong,1,0\nPong,mean,0\n", "'seed' holds 1, mean"),
         ("a.csv", "agent,game,score\nSPR,Pong,0\n,Alien,5\n", "names no agent"),
         # mtime=0: these bytes are the test's name, on which parallel workers must agree.
         ("a.json.gz", gzip.compress(b"{}", mtime=0)[:10] + b"\xff" * 20, "decompressing"),
-        ("a.json.gz", gzip.compress(json.dumps(CURVES).encode(), mtime=0), "learning curves"),
+        ("a.json.gz", gzip.compress(json.dumps(CURVES).encode(), mtime=0), "a list of records"),
         ("a.json", '{"Pong": [[0, 1], [2, 3]]}', "for 'Pong', .* not a list of finite numbers"),
         (
             "a.json",
@@ -206,12 +234,12 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
         ),
         ("a.csv", "game,seed,HNS\nPong,1,0.5\n", "its columns are game, seed, HNS"),
         ("a.csv", "game,score,eval_return\nPong,1,2\n", "its columns are"),
-        ("a.csv", "Game,Random,Human,Ours\nPong,-20.7,14.6,3\n", "its columns are"),
+        ("a.csv", "Game,Random,Human,Ours\nPong,-20.7,14.6,3\n", "its column 'Ours'"),
         ("a.csv", "seed,Pong,Alien\n1,2,3\n", "no column names the game or task"),
         ("a.json", '{"Pong": [1], "Pong": [2]}', "names Pong twice"),
         ("a.json", '{"Pong": [1], "pong": [2]}', "names Pong twice"),
         ("a.csv", "game,seed,score\nPong,1,3\nPong,1,4\n", "names Pong 1 twice"),
-        ("a.csv", "game,1,2\nPong,1,3\nPong,1,4\n", "names Pong twice"),
+        ("a.csv", "game,run 1,run 2\nPong,1,3\nPong,1,4\n", "names Pong twice"),
         ("a.json", '{"cheetah-run": [9], "Mean": [9]}', "'Mean' is a summary"),
         ("a.csv", "game,score\nPong,3\nMedian HNS,4\n", "'Median HNS' is a summary"),
         ("a.json", '{"cheetah-run": [9], "Pong": [9]}', "split the file"),

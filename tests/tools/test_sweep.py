@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -10,7 +11,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -26,7 +26,7 @@ from sweeping import plan as sweep_plan
 from sweeping import slurm as sweep_slurm
 
 STAND_IN = """
-import json, os, signal, sys, time
+import fcntl, json, os, signal, sys, time
 from pathlib import Path
 
 ssl: str = ""
@@ -38,6 +38,17 @@ while Path("hold").exists():
     time.sleep(0.02)
 if "broken" in sys.argv:
     sys.exit(f"training\\rerror: broken at step {sys.argv[-3]} in {folder}")
+if "large" in sys.argv:  # the card has room for one
+    card = open("card", "w")
+    try:
+        fcntl.flock(card, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        sys.exit("error: 0.8 GB do not fit on the cuda. If other processes hold the GPU, wait")
+    time.sleep(0.5)
+if "huge" in sys.argv:
+    sys.exit("error: 80 GB do not fit on the cuda; lower --buffer-size")
+threads = [os.environ[f"{name}_NUM_THREADS"] for name in ("OMP", "MKL", "LP")]
+(folder / "threads").write_text(" ".join(threads))
 if "crashing" in sys.argv:
     raise KeyError("lost")
 if "killed" in sys.argv:
@@ -70,6 +81,14 @@ def starts():
 def dry_run(command, capsys):
     sweep.main(["--dry-run", *shlex.split(command)])
     return [shlex.split(line)[2:] for line in capsys.readouterr().out.splitlines()]
+
+
+def put_on_path(monkeypatch, **programs):
+    Path("bin").mkdir()
+    for name, text in programs.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
 
 
 def wait_for(condition):
@@ -166,7 +185,7 @@ def test_a_grid_has_a_folder_and_a_name_for_each_point(capsys, checked_here):
     assert Path(command[-1]) == OUT / "default,file=..%2F..%2Fa/default/seed1"
 
 
-def test_like_causes_are_grouped_and_a_taken_folder_is_no_failure(capsys):
+def test_like_causes_are_grouped_and_a_taken_folder_is_named():
     with pytest.raises(SystemExit) as stopped:
         sweep.main(shlex.split("stand_in.py --variants broken crashing killed taken --seeds 1-2"))
     lines = stopped.value.code.splitlines()
@@ -175,29 +194,111 @@ def test_like_causes_are_grouped_and_a_taken_folder_is_no_failure(capsys):
         f"  2 like this: error: broken at step 1 in {OUT}/broken/default/seed1",
         "  2 like this: KeyError: 'lost'",
         "  2 like this: killed by SIGKILL; it may have run out of memory",
+        "2 of 8 runs are held by another process:",
+        f"    {OUT}/taken/default/seed1",
+        f"    {OUT}/taken/default/seed2",
     ]
-    assert "2 of 8 runs are left to the process that holds them" in capsys.readouterr().out
-    sweep.main(["stand_in.py", "--variants", "taken"])
+    with pytest.raises(SystemExit, match="1 of 1 runs are held"):
+        sweep.main(["stand_in.py", "--variants", "taken"])
 
 
-def test_jobs_and_threads_follow_the_affinity(monkeypatch):
+def test_more_jobs_than_fit_on_the_card_fail_no_run(monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    sweep.main(shlex.split("stand_in.py --variants large --seeds 1-4 --jobs 3"))
+    out, err = capsys.readouterr()
+    assert "All 4 runs are finished" in out and "lowering --jobs to 1" in err
+    with pytest.raises(SystemExit, match=r"3 of 3 runs failed:\n.*lower --buffer-size"):
+        sweep.main(shlex.split("stand_in.py --variants huge --seeds 1-3 --jobs 2"))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "mps_status", "notes"),
+    [
+        ("0", "", 1, 1),
+        ("0", "", 0, 0),
+        ("0,1,2", "", 1, 0),
+        ("", "", 1, 0),
+        ("0", "--no-cuda", 1, 0),
+    ],
+)
+def test_more_runs_than_cards_without_mps_get_one_note(
+    gpus, flags, mps_status, notes, monkeypatch, capsys
+):
+    put_on_path(monkeypatch, **{"nvidia-cuda-mps-control": f"exit {mps_status}"})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    sweep.main(shlex.split(f"stand_in.py --seeds 1-3 {flags}"))
+    assert capsys.readouterr().err.count("docs/benchmark.md#one-card-many-runs") == notes
+
+
+def test_the_manuals_recipe_for_mps(monkeypatch):
+    page = (ROOT / "docs/benchmark.md").read_text()
+    (recipe,) = [x for x in re.findall(r"(?s)```bash\n(.*?)```", page) if "mps-control" in x]
+    record = 'echo "{} $CUDA_MPS_PIPE_DIRECTORY" >> calls'
+    control = record.format('$([ "$1" = -d ] && echo start || cat)')
+    put_on_path(monkeypatch, python=record.format("$1"), **{"nvidia-cuda-mps-control": control})
+    subprocess.run(["bash", "-c", recipe], check=True, env=os.environ | {"TMPDIR": os.getcwd()})
+    calls, folders = zip(*map(str.split, Path("calls").read_text().splitlines()), strict=True)
+    assert calls == ("start", "benchmark/sweep.py", "quit")
+    (folder,) = set(folders)
+    assert Path(folder).stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("slurm", ["", "--slurm"])
+def test_an_out_that_cannot_be_written(slurm, monkeypatch):
+    put_on_path(monkeypatch, sbatch="echo Submitted batch job 41", srun="")
+    Path("file").touch()
+    with pytest.raises(SystemExit, match="cannot write to file/runs"):
+        sweep.main(shlex.split(f"stand_in.py --out file/runs {slurm}"))
+
+
+def test_a_disk_that_fills_stops_the_other_runs(monkeypatch):
+    Path("hold").touch()
+    real_start = sweep.Job.start
+
+    def start(job, *given, **environment):
+        if job.folder.name == "seed2":
+            wait_for(lambda: starts().get("default/default/seed1"))
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_start(job, *given, **environment)
+
+    monkeypatch.setattr(sweep.Job, "start", start)
+    with pytest.raises(SystemExit, match="No space left"):
+        sweep.main(shlex.split("stand_in.py --seeds 1-2 --jobs 2"))
+    assert (OUT / "default/default/seed1/checkpoint.pt").exists()
+
+
+def test_a_sweep_inside_a_slurm_job(monkeypatch):
+    """This sbatch starts nothing, and writes Slurm's log for the first job alone."""
+    sbatch = 'env > seen.env; cp "$1" seen.sh; echo oops > runs/sweep/slurm/41_0_0_log.err'
+    sbatch += "; echo Submitted batch job 41"
+    put_on_path(monkeypatch, sbatch=sbatch, srun="", squeue="")
+    for name in "SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SLURM_CONF", "SBATCH_ACCOUNT":
+        monkeypatch.setenv(name, "7")
+    with pytest.raises(SystemExit, match="it never started") as stopped:
+        sweep.main(shlex.split("stand_in.py --seeds 1-2 --slurm job-name=mine"))
+    seen = re.findall(r"(?m)^(?:SLURM|SBATCH)\w+", Path("seen.env").read_text())
+    assert sorted(seen) == ["SBATCH_ACCOUNT", "SLURM_CONF"]
+    assert re.findall("--job-name=.*", Path("seen.sh").read_text()) == ["--job-name=mine"]
+    first, second = (Path(line.strip()) for line in stopped.value.code.splitlines()[-2:])
+    assert first.read_text() == "oops\n" and second == OUT / "default/default/seed2"
+
+
+@pytest.mark.parametrize(
+    ("cores", "gpus", "seeds", "expected"),
+    [
+        (2, "4,5,6", "1-3", {("4", "1 1 1"), ("5", "1 1 1")}),
+        (8, "4,5", "1-2", {("4", "4 4 4"), ("5", "4 4 4")}),
+        (8, "4,5", "1", {("4", "8 8 8")}),
+    ],
+)
+def test_jobs_and_threads_follow_the_affinity(cores, gpus, seeds, expected, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    for cores, gpus, seeds, expected in [
-        (2, "4,5,6", "1-3", [("4", "1"), ("5", "1")]),
-        (8, "4,5", "4-5", [("4", "4"), ("5", "4")]),
-        (8, "4,5", "6", [("4", "8")]),
-    ]:
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: set(range(cores)))
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
-        with mock.patch.object(
-            sweep.Job, "start", autospec=True, side_effect=sweep.Job.start
-        ) as start:
-            sweep.main(["stand_in.py", "--seeds", seeds])
-        given = {
-            (x.kwargs["CUDA_VISIBLE_DEVICES"], x.kwargs["OMP_NUM_THREADS"])
-            for x in start.mock_calls
-        }
-        assert sorted(given) == expected
+    monkeypatch.setenv("MKL_NUM_THREADS", "64")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
+    sweep.main(["stand_in.py", "--seeds", seeds])
+    given = {(gpu, (OUT / run / "threads").read_text()) for run, (gpu,) in starts().items()}
+    assert given == expected
 
 
 def test_failures_do_not_stop_the_rest_and_finished_runs_are_skipped(monkeypatch):
@@ -226,14 +327,14 @@ def test_failures_do_not_stop_the_rest_and_finished_runs_are_skipped(monkeypatch
     assert len(starts()["fine/default/seed1"]) == 2
 
 
-def test_ctrl_c_leaves_runs_resumable_and_two_sweeps_never_share_one(capsys):
+def test_ctrl_c_leaves_runs_resumable_and_two_sweeps_never_share_one():
     Path("hold").touch()
     flags = ["stand_in.py", "--seeds", "1-3", "--jobs", "2"]
     with subprocess.Popen([sys.executable, ROOT / "benchmark/sweep.py", *flags]) as first:
         try:
             wait_for(lambda: sum(map(len, starts().values())) == 2)
-            sweep.main(["stand_in.py", "--seeds", "1-2"])
-            assert "2 of 2 runs are left to the process" in capsys.readouterr().out
+            with pytest.raises(SystemExit, match="2 of 2 runs are held by another process"):
+                sweep.main(["stand_in.py", "--seeds", "1-2"])
         finally:
             first.send_signal(signal.SIGINT)
     assert first.returncode == 130 and len(list(OUT.rglob("checkpoint.pt"))) == 2
@@ -245,7 +346,7 @@ def test_ctrl_c_leaves_runs_resumable_and_two_sweeps_never_share_one(capsys):
 def test_a_job_saves_before_slurm_requeues_it():
     Path("hold").touch()
     job = sweep.Job(Path("stand_in.py"), [], OUT / "job")
-    job.start()
+    job.start(cores=1)
     wait_for(lambda: starts().get("job"))
     os.kill(job.process.pid, signal.SIGUSR2)  # Slurm warns every process of the job
     requeued = job.checkpoint().function
@@ -275,7 +376,7 @@ def test_what_sbatch_is_given(words, present, absent, monkeypatch):
 
     def submit_array(executor, jobs):
         scripts.append(slurm._make_sbatch_string("run", "out", **executor.parameters, map_count=9))
-        return [SimpleNamespace(job_id=f"{len(scripts)}_0")]
+        return [mock.Mock(job_id=f"{len(scripts)}_0")]
 
     monkeypatch.setattr(slurm.SlurmExecutor, "submit_array", submit_array)
     monkeypatch.setattr(sweep_slurm.shutil, "which", lambda name: name)
@@ -294,7 +395,7 @@ def test_a_node_runs_and_requeues_a_job_without_the_sweeps_files(monkeypatch):
 
     def submit_array(executor, jobs):
         Path("job.pkl").write_bytes(cloudpickle.dumps(jobs[0]))
-        return [SimpleNamespace(job_id="1_0")]
+        return [mock.Mock(job_id="1_0")]
 
     monkeypatch.setattr(slurm.SlurmExecutor, "submit_array", submit_array)
     monkeypatch.setattr(sweep_slurm.shutil, "which", lambda name: name)
@@ -345,7 +446,7 @@ def test_the_commands_that_reproduce_the_papers(capsys, checked_here, monkeypatc
     monkeypatch.setattr(
         sweep_plan, "SETS", {name: games[:1] for name, games in sweep_plan.SETS.items()}
     )
-    monkeypatch.setattr(report, "read_paths", lambda _: ([], []))
+    monkeypatch.setattr(report, "read_paths", lambda *_: ([], []))
     monkeypatch.setattr(report, "draw_scores", lambda *_: None)
     monkeypatch.setattr(report, "check_choices", lambda *_: None)
     torch.save(SCRIPTS["probe"].ViT(8).state_dict(), "vit.pt")
