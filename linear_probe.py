@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.12.1", "gymnasium>=1.4", "numpy", "opencv-python-headless", "safetensors",
+#     "ale-py>=0.12.1", "gymnasium>=1.4", "numpy", "opencv-python-headless",
 #     "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
 # ]
 # ///
@@ -41,7 +41,6 @@ import threading
 import time
 import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -57,7 +56,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.tensorboard import SummaryWriter
@@ -75,28 +73,53 @@ STACK = 3  # frames in an observation
 class Args:
     """Scores an encoder by how well a linear layer on it predicts a policy's actions."""
 
+    # The encoder.
+    pretrained: Path | None = None
+    """an encoder.pt, a model.pt or a bare state dict (if unset: random weights)"""
+    pretrained_key: str | None = None
+    """the entry to take, if --pretrained is a dictionary of state dicts, such as teacher"""
+    encoder: Literal["vit", "resnet", "nature", "der"] | None = None
+    """one of Table 7's encoders, or DER's (if unset: that of --pretrained, or else vit)"""
+    patch_size: int | None = None
+    """the ViT's patch size (if unset: that of --pretrained, or else 8)"""
+    freeze_encoder: bool = True
+    """train only the linear layer; Table 10's last column does not"""
+    standardize: bool = False
+    """scale each feature by the training set's mean and deviation; the paper does not"""
+
+    # The data.
     data: Path = Path("data")
     """a folder of games in the DQN Replay format"""
     env_id: str = "MsPacmanNoFrameskip-v4"
     """the game, in any usual spelling, or the name of a folder of your own in --data"""
     checkpoint: int | None = None
-    """which of the game's data files to read (default: the last)"""
-    pretrained: Path | None = None
-    """a file that holds the encoder, ours or another's (default: random weights)"""
-    encoder: Literal["vit", "resnet", "nature", "der"] | None = None
-    """one of Table 7's encoders, or DER's (default: that of --pretrained, or else vit)"""
-    patch_size: int | None = None
-    """the ViT's patch size (default: that of --pretrained, or else 8)"""
-    freeze_encoder: bool = True
-    """train only the linear layer; Table 10's last column does not"""
+    """which of the game's data files to read (if unset: the last)"""
     label: Literal["newest", "oldest"] = "newest"
     """which frame's action is the label: the paper's newest, or its code's oldest"""
-    exp_name: str = ""
-    """the name in the run folder and in reports (default: from the encoder and its pretraining)"""
+    train_size: int = 100_000
+    """observations to train on (Table 10)"""
+    test_size: int = 10_000
+    """later observations to score on (Table 10)"""
+
+    # The optimiser.
+    epochs: int | None = None
+    """passes over the training set (appendix M; if unset: 100, or 300 with the encoder unfrozen)"""
+    batch_size: int = 512
+    """samples in an update"""
+    learning_rate: float = 1e-3
+    """SGD's step size"""
+
+    # The run and its folder.
+    exp_name: str | None = None
+    """the name in the run folder and in reports (if unset: from the encoder and its pretraining)"""
     seed: int = 1
     """seeds the networks and the order of samples"""
     run_dir: Path | None = None
-    """the run folder; give the same one again to resume (default: a new one in runs/)"""
+    """the run folder; give the same one again to resume (if unset: a new one in runs/)"""
+    checkpoint_every: int = 5_000
+    """updates between checkpoints"""
+
+    # The device, and speed.
     cuda: bool = True
     """use the GPU if there is one"""
     cudagraphs: bool = True
@@ -105,30 +128,14 @@ class Args:
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
     """allow only deterministic cuDNN kernels"""
-    checkpoint_every: int = 5_000
-    """updates between checkpoints"""
 
-    train_size: int = 100_000
-    """observations to train on (Table 10)"""
-    test_size: int = 10_000
-    """later observations to score on (Table 10)"""
-    epochs: int | None = None
-    """passes over the training set (appendix M; default: 100, or 300 with the encoder unfrozen)"""
-    batch_size: int = 512
-    """samples in an update"""
-    learning_rate: float = 1e-3
-    """SGD's step size"""
-
+    # Weights & Biases.
     track: bool = False
     """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
     wandb_project_name: str = "ssl-rl"
     """the project for --track"""
     wandb_entity: str | None = None
-    """the user or team for --track (default: that of your login)"""
-    pretrained_key: str | None = None
-    """which encoder to take, if --pretrained holds several: a part of its keys, such as teacher"""
-    standardize: bool = False
-    """scale each feature by the training set's mean and deviation; the paper does not"""
+    """the user or team for --track (if unset: that of your login)"""
 
     def __post_init__(self) -> None:
         if self.epochs is None:
@@ -368,9 +375,6 @@ class Agent(nn.Module):
         super().__init__()
         self.frozen = args.freeze_encoder
         self.encoder, features = make_encoder(args.encoder, args.patch_size)
-        if args.pretrained:
-            weights, *_ = read_encoder(args.pretrained, args.pretrained_key, verbose=True)
-            self.encoder.load_state_dict(weights)
         self.linear = nn.Linear(features, actions)
         self.standardizer = Standardizer(features) if args.standardize else nn.Identity()
         self.to(device)
@@ -436,10 +440,10 @@ def main(args: Args | None = None) -> None:
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     with open_run(args, args.env_id, "model.pt", device) as run:
-        if args.pretrained:
-            pin_pretrained(run, args.pretrained)
         data = load_data(run, device)
         agent = Agent(args, data.actions, device)
+        if args.pretrained:
+            start_from_pretrained(run, agent.encoder)
         if run.finished:
             agent.load_state_dict(run.saved["weights"])
         elif run.saved:
@@ -476,7 +480,7 @@ def main(args: Args | None = None) -> None:
         run.finish(summary.format(**outcome), ["gymnasium", "ale-py"], **outcome, **read)
 
 
-# --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
+# --- Data in the DQN Replay format, in which a number names the sets of files ---
 
 
 def load_data(run: "Run", device: torch.device) -> Dataset:
@@ -545,7 +549,7 @@ def count_actions(env_id: str, labels: np.ndarray) -> int:
 
 
 DATA_FILE = r"(?:observation_|\$store\$_observation_ckpt\.)(\d+)\.gz"  # renamed, and the original
-SGI_NUMBERS = {101, 201, 301, 401, 501}  # SGI's download script: checkpoint 1 of runs 1 to 5
+SGI_NUMBERS = {101, 201, 301, 401, 501}  # SGI's download script puts early play in these
 NO_DATA = "holds no <Game>/observation_<N>.gz, nor <Game>/<run>/replay_logs; see docs/data.md"
 
 
@@ -591,7 +595,7 @@ def data_name(text: str, found: dict[str, Any]) -> str:
 
 
 def in_time_order(files: dict[int, Path]) -> list[int]:
-    """A game's checkpoints, without SGI's extra ones. After a 500, though, 501 is just the next."""
+    """A game's file numbers, from early play to late. 101 counts as late only if there is a 100."""
     numbers = [n for n in files if n not in SGI_NUMBERS or n - 1 in files]
     return sorted(numbers or files)
 
@@ -632,17 +636,17 @@ def read_column(observations: Path, field: str) -> np.ndarray:
 
 
 def valid_rows(observations: Path) -> int:
-    """Dopamine saved its whole ring: the rows that it had not filled, and the last, are stale."""
+    """DQN Replay saved whole buffers. Their unfilled rows, and their last row, hold old data."""
     with unpack(observations) as file:
         rows = read_header(file)
-    if rows == 1_000_000:  # the size of its ring
+    if rows == 1_000_000:  # the size of its buffer
         rows -= 1
     added = rows_added(observations)
     return rows if added is None else min(added, rows)
 
 
 def rows_added(observations: Path) -> int | None:
-    """How many rows were ever written to the ring, where a file says so."""
+    """How many rows were ever written to the buffer, where a file says so."""
     if not beside(observations, "add_count").exists():
         return None
     with unpack(beside(observations, "add_count")) as file:
@@ -659,7 +663,7 @@ def read_frames(observations: Path, out: Tensor, span: int, ring: bool = True) -
         capacity = read_header(file)
         added = rows_added(observations)
         if ring and added and added > capacity:
-            # With 80 rows written to a ring of 60, row 19 is the newest and row 20 the oldest.
+            # With 80 rows written to a buffer of 60, row 19 is the newest and row 20 the oldest.
             terminal |= np.arange(len(out)) == (added - 1) % capacity
         for at in progress(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
             rows = slice(at, at + 1000)
@@ -692,130 +696,79 @@ def game_name(text: str) -> str:
     return games[key]
 
 
-# --- Finding the encoder in the file that --pretrained names ---
-
-FIRST_FILTERS = {"vit": "patch_embed.proj.weight", "resnet": "layers.0.0.downsample.weight"}
-FIRST_FILTERS |= dict.fromkeys(CNNS, "0.weight")
+# --- Loading --pretrained ---
 
 
-def read_encoder(path: Path, key: str | None = None, verbose: bool = False) -> tuple:
-    """A file's weights, the encoder and patch size that they fit exactly, and their method."""
-    saved = load_foreign(path)
-    tensors = dict(named_tensors(saved))
-    found, problems = find_encoders(tensors)
-    if not found:
-        why = problems[0] if problems else f"its keys begin {list(tensors or saved)[:3]}"
-        raise ValueError(f"{path} fits no encoder of {STACK} frames ({', '.join(FEATURES)}): {why}")
-    places = [key] if key in found else [at for at in found if not key or f".{key}." in f".{at}."]
-    vectors = [torch.cat([x.flatten() for x in found[at][0].values()]) for at in places]
-    if not vectors or not all(torch.equal(vectors[0], other) for other in vectors[1:]):
-        raise ValueError(f"{path} holds encoders at {list(found)}; name one with --pretrained-key")
-    if not vectors[0].isfinite().all():
-        raise ValueError(f"{path} holds weights that are not finite")
-    weights, name, patch_size = found[places[0]]
-    if verbose:
-        others = len(tensors) - len(weights)
-        print(f"Took the {name} encoder at {places[0]!r} in {path}, and left out {others} tensors")
-    method = saved.get("method", path.stem) if "script" in saved else path.stem
-    if path.name in ("model.safetensors", "pytorch_model.bin"):  # as a hub calls every file
-        method = path.absolute().parent.name
-    return weights, name, patch_size, method
+def read_pretrained(args: Args) -> tuple[dict[str, Tensor], str]:
+    """The weights in one of our files or a bare state dict, and a name for their pretraining.
+
+    It sets --encoder and --patch-size to those that the weights fit.
+    """
+    path = args.pretrained
+    convert = f"python benchmark/convert_encoder.py {shlex.quote(str(path))}"
+    advice = f"If it is another program's checkpoint, convert it with:\n{convert}"
+    try:
+        saved = load(path)
+    except SystemExit as refusal:
+        sys.exit(f"{refusal}. {advice}")
+    weights = saved.get(args.pretrained_key) if args.pretrained_key else saved.get("weights", saved)
+    if not isinstance(weights, dict):
+        weights = {}
+    if "script" in saved and "method" not in saved:  # an agent's model.pt has its heads too
+        weights = {k.removeprefix("encoder."): x for k, x in weights.items() if "encoder." in k}
+
+    shapes = {key: getattr(x, "shape", None) for key, x in weights.items()}
+    patch_size = shapes.get("patch_embed.proj.weight", [None])[-1]
+    for name in FEATURES:
+        with torch.device("meta"):  # shapes alone, with no memory and no random draws
+            encoder, _ = make_encoder(name, patch_size)
+        if shapes == {key: x.shape for key, x in encoder.state_dict().items()}:
+            break
+    else:
+        sys.exit(f"error: {path} is not exactly one of our encoders' state dicts. {advice}")
+    if not all(x.isfinite().all() for x in weights.values()):
+        sys.exit(f"error: {path} holds weights that are not finite")
+    if args.encoder not in (None, name) or args.patch_size not in (None, patch_size):
+        sys.exit(f"error: {path} holds --encoder {name} --patch-size {patch_size}; leave those out")
+    args.encoder = name  # type: ignore[assignment]
+    args.patch_size = patch_size
+    return weights, saved["method"] if "script" in saved and "method" in saved else model_name(path)
 
 
-class Ignored:
-    """Stands in for the classes and functions that a file names, so that none of them runs."""
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
-
-
-class PlainDict:
-    """Stands in for a library's own kind of dictionary, which torch would refuse to fill."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
+def model_name(path: Path) -> str:
+    """The file's name or, since a model hub calls all its files alike, the model's."""
+    if path.name not in ("model.safetensors", "pytorch_model.bin"):
+        return path.stem
+    in_cache = re.search(r"models--([^/]+)/snapshots/", str(path.absolute()))  # OWNER--MODEL
+    return in_cache[1].split("--")[-1] if in_cache else path.absolute().parent.name
 
 
-def load_foreign(path: Path) -> dict[str, Any]:
-    """Like load, for files with settings beside their weights, such as DINO's Namespace."""
-    if path.suffix == ".safetensors":
-        try:
-            return load_file(path)
-        except Exception as error:
-            sys.exit(f"error: cannot read {path} ({error})")
-    stand_ins: list[Any] = [(Ignored, "argparse.Namespace")]  # torch cannot scan its old format
-    with suppress(Exception):  # load says what is wrong with the file
-        for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
-            stand_ins.append((PlainDict if "dict" in name.lower() else Ignored, name))
-    with torch.serialization.safe_globals(stand_ins):
-        return load(path)
-
-
-def named_tensors(tree: dict, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """{"teacher": {"norm.bias": x}, "epoch": 3} gives ("teacher.norm.bias", x)."""
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from named_tensors(value, f"{prefix}{key}.")
-        elif isinstance(value, Tensor):
-            yield f"{prefix}{key}", value
-
-
-def find_encoders(tensors: dict[str, Tensor]) -> tuple[dict[str, tuple], list[str]]:
-    """By prefix, each encoder's weights, name and patch size; and what ails the near misses."""
-    found = {}
-    problems = []
-    for (name, first), (key, filters) in itertools.product(FIRST_FILTERS.items(), tensors.items()):
-        if filters.ndim == 4 and f".{key}".endswith(f".{first}"):
-            prefix = key.removesuffix(first)
-            behind = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
-            patch = filters.shape[-1] if name == "vit" else None
-            with torch.device("meta"):
-                wanted = make_encoder(name, patch)[0].state_dict()
-            if not (problem := misfit(behind, wanted)):
-                found[prefix[:-1] or "."] = {k: behind[k] for k in wanted}, name, patch
-            elif filters.shape[2:] == wanted[first].shape[2:]:
-                problems.append(f"for {name}, {prefix}{problem}")
-    return found, problems
-
-
-def misfit(behind: dict[str, Tensor], wanted: dict[str, Tensor]) -> str:
-    """The first key that differs, and how. An extra one passes only if it could be a head's."""
-    layers = {key.split(".")[0] for key in wanted}
-    for key, x in (wanted | behind).items():
-        more_tokens = re.match(r"(?!mask)\w*tokens?$|norm_pre\.", key)  # or an early norm
-        more_convolutions = key[0].isdigit() and x.ndim == 4
-        if key not in behind:
-            return f"{key} is missing"
-        if key in wanted and x.shape != wanted[key].shape:
-            return f"{key} is {tuple(x.shape)} and not {tuple(wanted[key].shape)}"
-        if key not in wanted and (key.split(".")[0] in layers or more_tokens or more_convolutions):
-            return f"{key} is extra"
-    return ""
+def start_from_pretrained(run: "Run", *encoders: nn.Module) -> None:
+    """Loads the file into a new run. A resumed run only checks that the file has not changed."""
+    path = run.args.pretrained
+    digest = hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+    if not run.saved:
+        weights, _ = read_pretrained(run.args)
+        for encoder in encoders:
+            encoder.load_state_dict(weights)
+        run.header["pretrained_sha256"] = digest
+    elif digest and run.header["pretrained_sha256"] not in (None, digest):
+        sys.exit(f"error: {path} has changed since {run.folder} began; change --run-dir")
 
 
 def pretrained_label(args: Args) -> str:
-    """Takes --encoder and --patch-size from --pretrained, and adds its method: vit-dino, ..."""
+    """Like encoder_label, with the pretraining's name: vit-dino, ..."""
     if not args.pretrained:
         if args.pretrained_key:
             raise ValueError("--pretrained-key needs --pretrained")
         return encoder_label(args)
-    _, name, patch_size, method = read_encoder(args.pretrained, args.pretrained_key)
-    if args.encoder not in (None, name) or args.patch_size not in (None, patch_size):
-        held = f"--encoder {name} --patch-size {patch_size}"
-        raise ValueError(f"{args.pretrained} holds {held}; leave those flags out")
-    args.encoder = name
-    args.patch_size = patch_size
+    saved = saved_flags(args.run_dir)
+    for name in "encoder", "patch_size", "exp_name":
+        setattr(args, name, getattr(args, name) or saved.get(name))
+    if args.exp_name and args.encoder and (args.patch_size or args.encoder != "vit"):
+        return encoder_label(args)  # a stored run has all these, and so needs no file
+    _, method = read_pretrained(args)
     return "-".join(filter(None, [encoder_label(args), method, args.pretrained_key]))
-
-
-def pin_pretrained(run: "Run", path: Path) -> None:
-    """Records the file's hash at a run's start, and later refuses other weights under its name."""
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    if not run.saved:
-        run.header["pretrained_sha256"] = digest
-    if run.header["pretrained_sha256"] not in (None, digest):  # the oldest runs recorded none
-        sys.exit(f"error: {path} has changed since {run.folder} began; change --run-dir")
 
 
 # --- Checking the flags ---
@@ -835,8 +788,16 @@ def encoder_label(args: Args) -> str:
     return args.encoder if args.patch_size in (None, PATCH_SIZE) else f"vit{args.patch_size}"
 
 
+def saved_flags(run_dir: Path | None) -> dict[str, Any]:
+    """The flags of the run in that folder, or {} if there is none yet."""
+    for name in "model.pt", "checkpoint.pt":
+        if run_dir and os.path.exists(as_path(run_dir) / name):
+            return load(as_path(run_dir) / name).get("args", {})
+    return {}
+
+
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
+    """Completes names and paths, and refuses bad values. A flag not listed here is not checked."""
     require(args, "seed", "checkpoint", least=0)
     require(args, "learning_rate", least=1e-12)
     require(args, "test_size", "epochs", "batch_size", "checkpoint_every", least=1)
@@ -876,7 +837,7 @@ def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> N
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
+    """Seeds torch, and picks the device. Exits if there should be a GPU, but it cannot be used."""
     torch.manual_seed(args.seed)
     granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
     driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
@@ -896,7 +857,7 @@ def set_up(args: Args) -> torch.device:
     torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and has bugs with one query
     torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
     return torch.device("cuda")
 
@@ -957,7 +918,7 @@ class Graphed:
                 self.outputs = self.function(*self.inputs)
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
-        if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+        if self.calls == 4:  # this call only records the graph, and the replay below runs it
             gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
@@ -1039,7 +1000,7 @@ def command(*more: str) -> str:
 def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
     """Refuses to resume with a flag that would change the result."""
     for name in sorted(saved_flags.keys() - flags.keys()):
-        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+        say(f"warning: this run had {name}={saved_flags[name]}, but that flag is gone\n")
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
@@ -1123,7 +1084,7 @@ class Run:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
-        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
         for name, p in agent.named_parameters():
@@ -1141,7 +1102,8 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            # Compiling happens at the first update and may fail, so save just before it.
+            compiles_next = self.args.compile and self.step == first_update
             if stopping or compiles_next or self.every(self.args.checkpoint_every):
                 with writing(self.folder):
                     self.writer.flush()

@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "ale-py>=0.12.1", "gymnasium>=1.4", "numpy", "opencv-python-headless", "pillow",
-#     "safetensors", "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
+#     "tensorboard", "torch>=2.11", "tqdm", "tyro>=1.0.16",
 # ]
 # ///
 """Data-efficient Rainbow on Atari 100k, with a choice of encoder.
@@ -44,7 +44,6 @@ import threading
 import time
 import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -62,7 +61,6 @@ import torch
 import torch.nn.functional as F
 import tyro
 from PIL import Image
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.tensorboard import SummaryWriter
@@ -99,43 +97,29 @@ COLLECT_EPSILON = 0.01  # the chance of a random action
 class Args:
     """Data-efficient Rainbow on Atari 100k, with a choice of encoder."""
 
+    # The encoder.
     encoder: Literal["vit", "resnet", "nature", "der"] | None = None
-    """one of Table 7's encoders, or DER's own (default: that of --pretrained, or else vit)"""
+    """one of Table 7's encoders, or DER's own (if unset: that of --pretrained, or else vit)"""
     patch_size: int | None = None
-    """the ViT's patch size (Table 1; default: that of --pretrained, or else 8)"""
+    """the ViT's patch size (Table 1; if unset: that of --pretrained, or else 8)"""
     pretrained: Path | None = None
-    """start from the encoder in this file, ours or another's; resuming needs it in place"""
+    """start from the encoder in this encoder.pt, model.pt or bare state dict"""
+    pretrained_key: str | None = None
+    """the entry to take, if --pretrained is a dictionary of state dicts, such as teacher"""
     freeze_encoder: bool = False
     """train only the head"""
+
+    # The game and the budget.
     env_id: str = "MsPacmanNoFrameskip-v4"
     """the game, in any usual spelling"""
-    exp_name: str = ""
-    """the name in the run folder and in reports (default: from the encoder and its pretraining)"""
-    seed: int = 1
-    """seeds the networks, the sampling and the emulator"""
-    run_dir: Path | None = None
-    """the run folder; give the same one again to resume (default: a new one in runs/)"""
-    cuda: bool = True
-    """use the GPU if there is one"""
-    cudagraphs: bool = True
-    """on a GPU, replay the update and acting as CUDA graphs"""
-    compile: bool = False
-    """pass the loss through torch.compile"""
-    torch_deterministic: bool = True
-    """allow only deterministic cuDNN kernels"""
-    checkpoint_every: int = 10_000
-    """steps between checkpoints"""
-    eval_episodes: int = 10
-    """whole games in an evaluation (Table 9)"""
-    capture_video: bool = False
-    """save a game of the final policy as video.gif"""
-    save_replay: Path | None = None
-    """write data to PATH/<Game>/: the run's steps as *_0.gz, and --collect-steps as *_1.gz"""
-    collect_steps: int | None = None
-    """steps of the final policy to save (default: 130,000, which is enough for the probe)"""
-
     total_timesteps: int = 100_000
     """agent steps, of 4 frames each"""
+    sticky_actions: bool = False
+    """repeat the last action a quarter of the time, in evaluation too; the paper does not"""
+    restart_on_life_loss: bool = False
+    """in training, start a new game at the first lost life, as Listing 3 does"""
+
+    # Rainbow.
     learning_starts: int = 1_600
     """steps before the first update"""
     buffer_size: int = 100_000
@@ -150,23 +134,48 @@ class Args:
     """rewards summed before bootstrapping"""
     target_network_frequency: int = 2_000
     """steps between copies to the target network"""
-    restart_on_life_loss: bool = False
-    """in training, start a new game at the first lost life, as Listing 3 does"""
 
-    sticky_actions: bool = False
-    """repeat the last action a quarter of the time, in evaluation too; the paper does not"""
+    # Evaluation, and saving play as data.
+    eval_episodes: int = 10
+    """whole games in an evaluation (Table 9)"""
     eval_every: int | None = None
-    """steps between evaluations during training, which change no weight (default: none)"""
+    """steps between evaluations during training, which change no weight (if unset: none)"""
     eval_max_frames: int = MAX_FRAMES
     """emulator frames after which an evaluation game is cut off"""
+    capture_video: bool = False
+    """save a game of the final policy as video.gif"""
+    save_replay: Path | None = None
+    """write data to PATH/<Game>/: the run's steps as *_0.gz, and --collect-steps as *_1.gz"""
+    collect_steps: int | None = None
+    """steps of the final policy to save (if unset: 130,000, which is enough for the probe)"""
+
+    # The run and its folder.
+    exp_name: str | None = None
+    """the name in the run folder and in reports (if unset: from the encoder and its pretraining)"""
+    seed: int = 1
+    """seeds the networks, the sampling and the emulator"""
+    run_dir: Path | None = None
+    """the run folder; give the same one again to resume (if unset: a new one in runs/)"""
+    checkpoint_every: int = 10_000
+    """steps between checkpoints"""
+
+    # The device, and speed.
+    cuda: bool = True
+    """use the GPU if there is one"""
+    cudagraphs: bool = True
+    """on a GPU, replay the update and acting as CUDA graphs"""
+    compile: bool = False
+    """pass the loss through torch.compile"""
+    torch_deterministic: bool = True
+    """allow only deterministic cuDNN kernels"""
+
+    # Weights & Biases.
     track: bool = False
     """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
     wandb_project_name: str = "ssl-rl"
     """the project for --track"""
     wandb_entity: str | None = None
-    """the user or team for --track (default: that of your login)"""
-    pretrained_key: str | None = None
-    """which encoder to take, if --pretrained holds several: a part of its keys, such as teacher"""
+    """the user or team for --track (if unset: that of your login)"""
 
     def __post_init__(self) -> None:
         if self.save_replay and self.collect_steps is None:
@@ -475,7 +484,7 @@ class ReplayBuffer(nn.Module):
         return torch.searchsorted(total, points, right=True).clamp(max=self.capacity - 1)
 
     def prioritise(self, rows: Tensor, priorities: Tensor) -> None:
-        """A row drawn twice takes the larger. Plain assignment would be a race on a GPU."""
+        """A row drawn twice gets its larger priority. On a GPU, assigning would be a race."""
         self.priorities.scatter_reduce_(0, rows, priorities, "amax", include_self=False)
         self.max_priority.clamp_(min=priorities.max())
 
@@ -530,9 +539,6 @@ class Agent(nn.Module):
         self.actions = actions  # their number, A
         self.atoms = nn.Buffer(torch.linspace(-V_MAX, V_MAX, ATOMS), persistent=False)
         encoder, features = make_encoder(args.encoder, args.patch_size)
-        if args.pretrained:
-            weights, *_ = read_encoder(args.pretrained, args.pretrained_key, verbose=True)
-            encoder.load_state_dict(weights)
         encoder.requires_grad_(not args.freeze_encoder)
         self.online = QNetwork(encoder, features, actions)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
@@ -598,7 +604,7 @@ def main(args: Args | None = None) -> None:
 
     with open_run(args, args.env_id, "model.pt", device) as run:
         if args.pretrained:
-            pin_pretrained(run, args.pretrained)
+            start_from_pretrained(run, agent.online.encoder, agent.target.encoder)
         if data:
             with writing(data):  # now, rather than fail after the training
                 data.resolve().mkdir(parents=True, exist_ok=True)
@@ -619,6 +625,7 @@ def main(args: Args | None = None) -> None:
                 agent.target.load_state_dict(agent.online.state_dict())
 
             # 3. Take the action, and store it. Rewards are clipped, and a lost life counts as done.
+            # experience is (frame, action, reward, done). episode is {} until a game is over.
             experience, episode = game.step(action)
             add(*experience)
 
@@ -668,7 +675,7 @@ def make_eval_envs(env_id: str, count: int, **options: Any) -> gym.vector.Vector
 
 
 class Game:
-    """Play as the learner sees it: a lost life ends the return and the stack, but not the game.
+    """The game as training sees it: a lost life is terminal and clears the stack; play continues.
 
     The seed and the actions determine every frame, so a checkpoint stores those and no frames.
     """
@@ -715,11 +722,11 @@ class Game:
         """Repeats the steps of a state_dict."""
         yield from map(self.step, progress(state["actions"].tolist(), "playing back", leave=False))
         if self.checksum != state["checksum"]:
-            sys.exit("error: the saved actions give other frames; use the ale-py that made them")
+            sys.exit("error: the saved actions now give other frames; use the same ale-py version")
 
 
 def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Callable) -> None:
-    """Takes up what the run folder holds, if anything."""
+    """Loads the checkpoint or the finished model in the run folder, if there is one."""
     if run.finished:
         agent.online.load_state_dict(run.saved["weights"])
     elif run.saved:
@@ -780,7 +787,7 @@ def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[st
 def evaluate_midway(agent: Agent, run: "Run") -> None:
     """If a signal interrupts the evaluation, the resumed run repeats it."""
     run.evaluation_pending = True
-    with suppress(SystemExit):  # Run.steps exits again, once it has saved
+    with suppress(SystemExit):  # a signal raises this; Run.steps then saves, and exits
         run.mid_step = False
         if not run.signal:
             run.log({"eval/episodic_return": np.mean(evaluate(agent, run.args)["returns"])})
@@ -830,7 +837,7 @@ def replay_metrics(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
     return {"losses/q_values": q, "charts/max_priority": replay.priorities.max()}
 
 
-# --- Saving play in the DQN Replay format, whose numbered sets of files are called checkpoints ---
+# --- Saving play in the DQN Replay format, in which a number names each set of files ---
 
 FIELDS = {"observation": np.uint8, "action": np.int32, "reward": np.float32, "terminal": np.uint8}
 
@@ -901,133 +908,82 @@ def save_data(folder: Path, checkpoint: int, steps: Iterable[tuple[tuple, dict]]
         for path, data in reversed(files.items()):  # readers go by the observations: those last
             with atomic(path) as file:
                 file.write(data)
-    print(f"Saved checkpoint {checkpoint} in {folder}")
+    print(f"Saved part {checkpoint} of the data in {folder}")
 
 
-# --- Finding the encoder in the file that --pretrained names ---
-
-FIRST_FILTERS = {"vit": "patch_embed.proj.weight", "resnet": "layers.0.0.downsample.weight"}
-FIRST_FILTERS |= dict.fromkeys(CNNS, "0.weight")
+# --- Loading --pretrained ---
 
 
-def read_encoder(path: Path, key: str | None = None, verbose: bool = False) -> tuple:
-    """A file's weights, the encoder and patch size that they fit exactly, and their method."""
-    saved = load_foreign(path)
-    tensors = dict(named_tensors(saved))
-    found, problems = find_encoders(tensors)
-    if not found:
-        why = problems[0] if problems else f"its keys begin {list(tensors or saved)[:3]}"
-        raise ValueError(f"{path} fits no encoder of {STACK} frames ({', '.join(FEATURES)}): {why}")
-    places = [key] if key in found else [at for at in found if not key or f".{key}." in f".{at}."]
-    vectors = [torch.cat([x.flatten() for x in found[at][0].values()]) for at in places]
-    if not vectors or not all(torch.equal(vectors[0], other) for other in vectors[1:]):
-        raise ValueError(f"{path} holds encoders at {list(found)}; name one with --pretrained-key")
-    if not vectors[0].isfinite().all():
-        raise ValueError(f"{path} holds weights that are not finite")
-    weights, name, patch_size = found[places[0]]
-    if verbose:
-        others = len(tensors) - len(weights)
-        print(f"Took the {name} encoder at {places[0]!r} in {path}, and left out {others} tensors")
-    method = saved.get("method", path.stem) if "script" in saved else path.stem
-    if path.name in ("model.safetensors", "pytorch_model.bin"):  # as a hub calls every file
-        method = path.absolute().parent.name
-    return weights, name, patch_size, method
+def read_pretrained(args: Args) -> tuple[dict[str, Tensor], str]:
+    """The weights in one of our files or a bare state dict, and a name for their pretraining.
+
+    It sets --encoder and --patch-size to those that the weights fit.
+    """
+    path = args.pretrained
+    convert = f"python benchmark/convert_encoder.py {shlex.quote(str(path))}"
+    advice = f"If it is another program's checkpoint, convert it with:\n{convert}"
+    try:
+        saved = load(path)
+    except SystemExit as refusal:
+        sys.exit(f"{refusal}. {advice}")
+    weights = saved.get(args.pretrained_key) if args.pretrained_key else saved.get("weights", saved)
+    if not isinstance(weights, dict):
+        weights = {}
+    if "script" in saved and "method" not in saved:  # an agent's model.pt has its heads too
+        weights = {k.removeprefix("encoder."): x for k, x in weights.items() if "encoder." in k}
+
+    shapes = {key: getattr(x, "shape", None) for key, x in weights.items()}
+    patch_size = shapes.get("patch_embed.proj.weight", [None])[-1]
+    for name in FEATURES:
+        with torch.device("meta"):  # shapes alone, with no memory and no random draws
+            encoder, _ = make_encoder(name, patch_size)
+        if shapes == {key: x.shape for key, x in encoder.state_dict().items()}:
+            break
+    else:
+        sys.exit(f"error: {path} is not exactly one of our encoders' state dicts. {advice}")
+    if not all(x.isfinite().all() for x in weights.values()):
+        sys.exit(f"error: {path} holds weights that are not finite")
+    if args.encoder not in (None, name) or args.patch_size not in (None, patch_size):
+        sys.exit(f"error: {path} holds --encoder {name} --patch-size {patch_size}; leave those out")
+    args.encoder = name  # type: ignore[assignment]
+    args.patch_size = patch_size
+    return weights, saved["method"] if "script" in saved and "method" in saved else model_name(path)
 
 
-class Ignored:
-    """Stands in for the classes and functions that a file names, so that none of them runs."""
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
-
-
-class PlainDict:
-    """Stands in for a library's own kind of dictionary, which torch would refuse to fill."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
+def model_name(path: Path) -> str:
+    """The file's name or, since a model hub calls all its files alike, the model's."""
+    if path.name not in ("model.safetensors", "pytorch_model.bin"):
+        return path.stem
+    in_cache = re.search(r"models--([^/]+)/snapshots/", str(path.absolute()))  # OWNER--MODEL
+    return in_cache[1].split("--")[-1] if in_cache else path.absolute().parent.name
 
 
-def load_foreign(path: Path) -> dict[str, Any]:
-    """Like load, for files with settings beside their weights, such as DINO's Namespace."""
-    if path.suffix == ".safetensors":
-        try:
-            return load_file(path)
-        except Exception as error:
-            sys.exit(f"error: cannot read {path} ({error})")
-    stand_ins: list[Any] = [(Ignored, "argparse.Namespace")]  # torch cannot scan its old format
-    with suppress(Exception):  # load says what is wrong with the file
-        for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
-            stand_ins.append((PlainDict if "dict" in name.lower() else Ignored, name))
-    with torch.serialization.safe_globals(stand_ins):
-        return load(path)
-
-
-def named_tensors(tree: dict, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """{"teacher": {"norm.bias": x}, "epoch": 3} gives ("teacher.norm.bias", x)."""
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from named_tensors(value, f"{prefix}{key}.")
-        elif isinstance(value, Tensor):
-            yield f"{prefix}{key}", value
-
-
-def find_encoders(tensors: dict[str, Tensor]) -> tuple[dict[str, tuple], list[str]]:
-    """By prefix, each encoder's weights, name and patch size; and what ails the near misses."""
-    found = {}
-    problems = []
-    for (name, first), (key, filters) in itertools.product(FIRST_FILTERS.items(), tensors.items()):
-        if filters.ndim == 4 and f".{key}".endswith(f".{first}"):
-            prefix = key.removesuffix(first)
-            behind = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
-            patch = filters.shape[-1] if name == "vit" else None
-            with torch.device("meta"):
-                wanted = make_encoder(name, patch)[0].state_dict()
-            if not (problem := misfit(behind, wanted)):
-                found[prefix[:-1] or "."] = {k: behind[k] for k in wanted}, name, patch
-            elif filters.shape[2:] == wanted[first].shape[2:]:
-                problems.append(f"for {name}, {prefix}{problem}")
-    return found, problems
-
-
-def misfit(behind: dict[str, Tensor], wanted: dict[str, Tensor]) -> str:
-    """The first key that differs, and how. An extra one passes only if it could be a head's."""
-    layers = {key.split(".")[0] for key in wanted}
-    for key, x in (wanted | behind).items():
-        more_tokens = re.match(r"(?!mask)\w*tokens?$|norm_pre\.", key)  # or an early norm
-        more_convolutions = key[0].isdigit() and x.ndim == 4
-        if key not in behind:
-            return f"{key} is missing"
-        if key in wanted and x.shape != wanted[key].shape:
-            return f"{key} is {tuple(x.shape)} and not {tuple(wanted[key].shape)}"
-        if key not in wanted and (key.split(".")[0] in layers or more_tokens or more_convolutions):
-            return f"{key} is extra"
-    return ""
+def start_from_pretrained(run: "Run", *encoders: nn.Module) -> None:
+    """Loads the file into a new run. A resumed run only checks that the file has not changed."""
+    path = run.args.pretrained
+    digest = hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+    if not run.saved:
+        weights, _ = read_pretrained(run.args)
+        for encoder in encoders:
+            encoder.load_state_dict(weights)
+        run.header["pretrained_sha256"] = digest
+    elif digest and run.header["pretrained_sha256"] not in (None, digest):
+        sys.exit(f"error: {path} has changed since {run.folder} began; change --run-dir")
 
 
 def pretrained_label(args: Args) -> str:
-    """Takes --encoder and --patch-size from --pretrained, and adds its method: vit-dino, ..."""
+    """Like encoder_label, with the pretraining's name: vit-dino, ..."""
     if not args.pretrained:
         if args.pretrained_key:
             raise ValueError("--pretrained-key needs --pretrained")
         return encoder_label(args)
-    _, name, patch_size, method = read_encoder(args.pretrained, args.pretrained_key)
-    if args.encoder not in (None, name) or args.patch_size not in (None, patch_size):
-        held = f"--encoder {name} --patch-size {patch_size}"
-        raise ValueError(f"{args.pretrained} holds {held}; leave those flags out")
-    args.encoder = name
-    args.patch_size = patch_size
+    saved = saved_flags(args.run_dir)
+    for name in "encoder", "patch_size", "exp_name":
+        setattr(args, name, getattr(args, name) or saved.get(name))
+    if args.exp_name and args.encoder and (args.patch_size or args.encoder != "vit"):
+        return encoder_label(args)  # a stored run has all these, and so needs no file
+    _, method = read_pretrained(args)
     return "-".join(filter(None, [encoder_label(args), method, args.pretrained_key]))
-
-
-def pin_pretrained(run: "Run", path: Path) -> None:
-    """Records the file's hash at a run's start, and later refuses other weights under its name."""
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    if not run.saved:
-        run.header["pretrained_sha256"] = digest
-    if run.header["pretrained_sha256"] not in (None, digest):  # the oldest runs recorded none
-        sys.exit(f"error: {path} has changed since {run.folder} began; change --run-dir")
 
 
 # --- Checking the flags ---
@@ -1048,8 +1004,16 @@ def encoder_label(args: Args) -> str:
     return args.encoder if args.patch_size in (None, PATCH_SIZE) else f"vit{args.patch_size}"
 
 
+def saved_flags(run_dir: Path | None) -> dict[str, Any]:
+    """The flags of the run in that folder, or {} if there is none yet."""
+    for name in "model.pt", "checkpoint.pt":
+        if run_dir and os.path.exists(as_path(run_dir) / name):
+            return load(as_path(run_dir) / name).get("args", {})
+    return {}
+
+
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
+    """Completes names and paths, and refuses bad values. A flag not listed here is not checked."""
     require(args, "seed", "collect_steps", least=0)
     require(args, "gamma", least=0, most=1)
     require(args, "learning_rate", least=1e-12)
@@ -1091,7 +1055,7 @@ def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> N
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
+    """Seeds torch, and picks the device. Exits if there should be a GPU, but it cannot be used."""
     torch.manual_seed(args.seed)
     granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
     driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
@@ -1111,7 +1075,7 @@ def set_up(args: Args) -> torch.device:
     torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and has bugs with one query
     torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
     return torch.device("cuda")
 
@@ -1172,7 +1136,7 @@ class Graphed:
                 self.outputs = self.function(*self.inputs)
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
-        if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+        if self.calls == 4:  # this call only records the graph, and the replay below runs it
             gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
@@ -1254,7 +1218,7 @@ def command(*more: str) -> str:
 def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
     """Refuses to resume with a flag that would change the result."""
     for name in sorted(saved_flags.keys() - flags.keys()):
-        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+        say(f"warning: this run had {name}={saved_flags[name]}, but that flag is gone\n")
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
@@ -1338,7 +1302,7 @@ class Run:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
-        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
         for name, p in agent.named_parameters():
@@ -1356,7 +1320,8 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            # Compiling happens at the first update and may fail, so save just before it.
+            compiles_next = self.args.compile and self.step == first_update
             if stopping or compiles_next or self.every(self.args.checkpoint_every):
                 with writing(self.folder):
                     self.writer.flush()

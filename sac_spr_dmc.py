@@ -123,16 +123,71 @@ ENCODER_TAU = 0.05  # and the target encoder and projector
 class Args:
     """SAC from pixels on DMControl 100k, with PlayVirtual or a choice of self-supervised loss."""
 
+    # The self-supervised loss.
     ssl: Literal[tuple(VARIANTS)] = "byol"  # type: ignore[valid-type]
     """the variant (Table 4); byol is SPR"""
+    jumps: int = 6
+    """K, the steps predicted"""
+    ssl_batch_size: int = 128
+    """sequences in a self-supervised update"""
+    virtual_trajectories: int = 10
+    """M, PlayVirtual's cycles from each sequence"""
+    barlow_lambda: float = 0.0051
+    """lambda in equation 1; the value is that of Barlow Twins' code"""
+    covariance_weight: float = 10.0
+    """beta in equation 8; the paper gives none for VICReg-High, so the value is ours"""
+
+    # The task and the budget.
     env_id: str = "cheetah-run"
     """a task of the control suite, as domain-task"""
-    exp_name: str = ""
-    """the name in the run folder and in reports (default: sac- and the variant)"""
+    total_timesteps: int = 100_000
+    """control steps, repeated actions included"""
+    action_repeat: int | None = None
+    """control steps in an agent step (if unset: the benchmark's for its six tasks, or else 2)"""
+
+    # SAC.
+    learning_starts: int = 1_000
+    """agent steps of random play before the first update"""
+    buffer_size: int = 100_000
+    """frames kept for replay"""
+    batch_size: int = 512
+    """transitions in a SAC update"""
+    learning_rate: float | None = None
+    """Adam's step size, halved for the SSL networks (if unset: 1e-3, or 2e-4 for cheetah-run)"""
+    gamma: float = 0.99
+    """the discount"""
+
+    # The networks' sizes.
+    image_size: int = 84
+    """the side of a crop; frames are rendered 100 / 84 times as large"""
+    filters: int = 64
+    """channels of each convolution"""
+    hidden_width: int = 1024
+    """hidden units in the actor and the Q networks"""
+    model_width: int = 512
+    """hidden units in the forward and backward models"""
+    projector_width: int = 100
+    """hidden units in the projector and the predictor"""
+
+    # Evaluation.
+    eval_episodes: int = 10
+    """episodes in each evaluation"""
+    eval_every: int = 5_000
+    """control steps between evaluations"""
+    capture_video: bool = False
+    """save an episode of the final policy as video.gif"""
+
+    # The run and its folder.
+    exp_name: str | None = None
+    """the name in the run folder and in reports (if unset: sac- and the variant)"""
     seed: int = 1
     """seeds the networks, the sampling and the episodes"""
     run_dir: Path | None = None
-    """the run folder; give the same one again to resume (default: a new one in runs/)"""
+    """the run folder; give the same one again to resume (if unset: a new one in runs/)"""
+    checkpoint_every: int = 10_000
+    """control steps between checkpoints"""
+
+    # The device, and speed.
     cuda: bool = True
     """use the GPU if there is one"""
     cudagraphs: bool = True
@@ -141,57 +196,14 @@ class Args:
     """pass the encoder through torch.compile"""
     torch_deterministic: bool = True
     """allow only deterministic cuDNN kernels"""
-    checkpoint_every: int = 10_000
-    """control steps between checkpoints"""
-    eval_every: int = 5_000
-    """control steps between evaluations"""
-    eval_episodes: int = 10
-    """episodes in each evaluation"""
-    capture_video: bool = False
-    """save an episode of the final policy as video.gif"""
 
-    total_timesteps: int = 100_000
-    """control steps, repeated actions included"""
-    learning_starts: int = 1_000
-    """agent steps of random play before the first update"""
-    action_repeat: int | None = None
-    """control steps in an agent step (default: the benchmark's for its six tasks, or else 2)"""
-    buffer_size: int = 100_000
-    """frames kept for replay"""
-    batch_size: int = 512
-    """transitions in a SAC update"""
-    ssl_batch_size: int = 128
-    """sequences in a self-supervised update"""
-    learning_rate: float | None = None
-    """Adam's step size, halved for the SSL networks (default: 1e-3, or 2e-4 for cheetah-run)"""
-    gamma: float = 0.99
-    """the discount"""
-    jumps: int = 6
-    """K, the steps predicted"""
-    virtual_trajectories: int = 10
-    """M, PlayVirtual's cycles from each sequence"""
-    barlow_lambda: float = 0.0051
-    """lambda in equation 1; the value is that of Barlow Twins' code"""
-    covariance_weight: float = 10.0
-    """beta in equation 8; the paper gives none for VICReg-High, so the value is ours"""
-
-    image_size: int = 84
-    """the side of a crop; frames are rendered 100 / 84 times as large"""
-    filters: int = 64
-    """channels of each convolution"""
-    hidden_width: int = 1024
-    """of the actor and the Q networks"""
-    model_width: int = 512
-    """of the forward and backward models"""
-    projector_width: int = 100
-    """of the projector and the predictor"""
-
+    # Weights & Biases.
     track: bool = False
     """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
     wandb_project_name: str = "ssl-rl"
     """the project for --track"""
     wandb_entity: str | None = None
-    """the user or team for --track (default: that of your login)"""
+    """the user or team for --track (if unset: that of your login)"""
 
     def __post_init__(self) -> None:
         # A flag left unset takes the task's value. From here on, the flag is the only copy.
@@ -302,21 +314,21 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
 # --- Two more families, which the paper does not try ---
 
 TEMPERATURE = 0.1  # of InfoNCE; the value is ours
-SIGREG_LAMBDA = 0.02  # the statistic's share of the loss; these three are LeJEPA's
-DIRECTIONS = 256  # drawn anew in each update
-KNOTS = 17  # of the integral, from t = 0 to 3
+SIGREG_LAMBDA = 0.02  # the weight of the test of normality. These three values are LeJEPA's
+DIRECTIONS = 256  # random directions to project onto, drawn anew in each update
+KNOTS = 17  # points at which the integral is evaluated, from t = 0 to 3
 
 
 def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
     """Each prediction must pick its own target from the batch's (van den Oord et al., 2018)."""
     logits = F.normalize(z_a, dim=-1) @ F.normalize(z_b, dim=-1).mT / TEMPERATURE  # [..., B, B]
-    logits = logits - 1e9 * (1 - mask[..., None, :])  # a masked target is no negative either
+    logits = logits - 1e9 * (1 - mask[..., None, :])  # masked targets are not used as negatives
     own = logits.log_softmax(dim=-1).diagonal(dim1=-2, dim2=-1)
     return -(own * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
 
 def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
-    """How unlike a standard normal z is along P directions [D, P], by characteristic functions."""
+    """The Epps-Pulley test: how far z's projections onto directions [D, P] are from N(0, 1)."""
     t = torch.linspace(0, 3, KNOTS, device=z.device)
     normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
     angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, P, KNOTS]
@@ -330,7 +342,7 @@ def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
 
 def sigreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
     """LeJEPA (Balestriero and LeCun, 2025): the views agree, and each is normally distributed."""
-    invariance = invariance_term(z_a, z_b, mask) / 4  # their distance from their own mean
+    invariance = invariance_term(z_a, z_b, mask) / 4  # each is half as far from their midpoint
     statistic = (epps_pulley(z_a, mask, directions) + epps_pulley(z_b, mask, directions)) / 2
     return (1 - SIGREG_LAMBDA) * invariance + SIGREG_LAMBDA * statistic
 
@@ -450,9 +462,9 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer(nn.Module):
-    """A uniform ring. Row t is a frame, the action and reward that led to it, and its age.
+    """Uniform replay. Row t is a frame, the action and reward that led to it, and its age.
 
-    The age counts agent steps from the reset, so an episode's first and last frames are both here.
+    The age counts agent steps from the reset. Once it is full, each new row replaces the oldest.
     """
 
     def __init__(self, args: Args, action_dim: int, device: torch.device) -> None:
@@ -487,7 +499,7 @@ class ReplayBuffer(nn.Module):
         """
         oldest = (self.count - self.capacity).clamp(min=0)
         rows = torch.arange(self.capacity, device=self.count.device)
-        older_rows = (rows - oldest) % self.capacity  # those that the ring still holds
+        older_rows = (rows - oldest) % self.capacity  # those that have not been replaced
         needed_rows = self.ages.clamp(max=steps + STACK - 1)  # the first stack's frames too
         return (self.ages >= steps) & (older_rows >= needed_rows)
 
@@ -966,7 +978,7 @@ def evaluate_policy(task: Task, act: Callable, run: "Run") -> list[float]:
 def evaluate_task_midway(task: Task, act: Callable, run: "Run") -> None:
     """If a signal interrupts the evaluation, the resumed run repeats it."""
     run.evaluation_pending = True
-    with suppress(SystemExit):  # Run.steps exits again, once it has saved
+    with suppress(SystemExit):  # a signal raises this; Run.steps then saves, and exits
         run.mid_step = False
         if not run.signal:
             evaluate_policy(task, act, run)
@@ -1019,7 +1031,7 @@ FREE_FLAGS += r"|eval_\w+|capture_video"
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
+    """Completes names and paths, and refuses bad values. A flag not listed here is not checked."""
     args.run_dir = as_path(args.run_dir)
     args.exp_name = args.exp_name or f"sac-{args.ssl}"
     require(args, "seed", "barlow_lambda", "covariance_weight", least=0)
@@ -1058,7 +1070,7 @@ def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> N
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
+    """Seeds torch, and picks the device. Exits if there should be a GPU, but it cannot be used."""
     torch.manual_seed(args.seed)
     granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
     driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
@@ -1078,7 +1090,7 @@ def set_up(args: Args) -> torch.device:
     torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and has bugs with one query
     torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
     return torch.device("cuda")
 
@@ -1139,7 +1151,7 @@ class Graphed:
                 self.outputs = self.function(*self.inputs)
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
-        if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+        if self.calls == 4:  # this call only records the graph, and the replay below runs it
             gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
@@ -1221,7 +1233,7 @@ def command(*more: str) -> str:
 def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
     """Refuses to resume with a flag that would change the result."""
     for name in sorted(saved_flags.keys() - flags.keys()):
-        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+        say(f"warning: this run had {name}={saved_flags[name]}, but that flag is gone\n")
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
@@ -1305,7 +1317,7 @@ class Run:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
-        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
         for name, p in agent.named_parameters():
@@ -1323,7 +1335,8 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            # Compiling happens at the first update and may fail, so save just before it.
+            compiles_next = self.args.compile and self.step == first_update
             if stopping or compiles_next or self.every(self.args.checkpoint_every):
                 with writing(self.folder):
                     self.writer.flush()

@@ -15,7 +15,7 @@ Cagatan and Akgun, "Uncovering RL Integration in SSL Loss", https://arxiv.org/ab
 
     python spr_ssl_atari.py --ssl barlow --env-id PongNoFrameskip-v4
 
-Shapes: B batch, K jumps, k steps that count, N any number, A actions, Z atoms, D embedding width.
+Shapes: B batch, K jumps, T steps in the loss, N any number, A actions, Z atoms, D embedding width.
 
 The method runs from here to the end of main: settings, equations, networks, replay, Agent and the
 loop. After it come the environment, evaluation, diagnostics and what every script has.
@@ -129,16 +129,72 @@ STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al
 class Args:
     """SPR on Atari 100k, with a choice of self-supervised loss."""
 
+    # The self-supervised loss.
     ssl: Literal[tuple(VARIANTS)] = "byol"  # type: ignore[valid-type]
-    """byol is SPR; naked has no terminal mask or priority weights, which -non and -prio add"""
+    """the loss. byol is SPR's own, and naked is byol without its terminal mask and priority
+    weights. The suffix -non adds the mask, and -prio adds the weights"""
+    ssl_weight: float | None = None
+    """the SSL loss's weight (if unset: SPR's 5 for BYOL; for the others our own, in VARIANTS)"""
+    jumps: int = 5
+    """K, the steps predicted; 0 is ZeroJump (Table 2)"""
+    stop_gradient: bool = True
+    """keep the gradient out of the targets; otherwise the online network makes them (Table 1)"""
+    tau: float = 1.0
+    """how far the target network moves toward the online one after each update; 1 copies it"""
+    barlow_lambda: float = 0.0051
+    """lambda in equation 1; the value is that of Barlow Twins' code"""
+    covariance_weight: float | None = None
+    """beta in equation 8 (if unset: VICReg's 1 for vicreg-low; otherwise our own 10)"""
+
+    # The game and the budget.
     env_id: str = "PongNoFrameskip-v4"
     """the game, in any usual spelling"""
-    exp_name: str = ""
-    """the name in the run folder and in reports (default: spr- and the variant)"""
+    total_timesteps: int = 100_000
+    """agent steps, of 4 frames each"""
+    sticky_actions: bool = False
+    """repeat the last action a quarter of the time, in evaluation too; the paper does not"""
+
+    # Rainbow.
+    learning_starts: int = 2_000
+    """steps of random play before the first update"""
+    buffer_size: int = 100_000
+    """steps kept for replay"""
+    batch_size: int | None = None
+    """samples in an update (if unset: 32 for BYOL and none, otherwise 64; appendix H)"""
+    updates_per_step: int | None = None
+    """updates after each step (if unset: 2 for BYOL and none, otherwise 1)"""
+    learning_rate: float = 1e-4
+    """Adam's step size"""
+    gamma: float = 0.99
+    """the discount"""
+    n_step: int = 10
+    """rewards summed before bootstrapping"""
+    bootstrap_through_terminals: bool = False
+    """reproduce the official code's bug, which sees a terminal only at a return's first step"""
+
+    # Evaluation and diagnostics.
+    eval_episodes: int = 100
+    """whole games in an evaluation"""
+    eval_every: int | None = None
+    """steps between evaluations during training, which change no weight (if unset: none)"""
+    eval_max_frames: int = MAX_FRAMES
+    """emulator frames after which an evaluation game is cut off"""
+    capture_video: bool = False
+    """save a game of the final policy as video.gif"""
+    dormant_threshold: float = 0.025
+    """the relative activity up to which a unit is dormant (appendix G; the value is ours)"""
+
+    # The run and its folder.
+    exp_name: str | None = None
+    """the name in the run folder and in reports (if unset: spr- and the variant)"""
     seed: int = 1
     """seeds the networks, the sampling and the emulator"""
     run_dir: Path | None = None
-    """the run folder; give the same one again to resume (default: a new one in runs/)"""
+    """the run folder; give the same one again to resume (if unset: a new one in runs/)"""
+    checkpoint_every: int = 10_000
+    """steps between checkpoints"""
+
+    # The device, and speed.
     cuda: bool = True
     """use the GPU if there is one"""
     cudagraphs: bool = True
@@ -147,63 +203,18 @@ class Args:
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
     """allow only deterministic cuDNN kernels"""
-    checkpoint_every: int = 10_000
-    """steps between checkpoints"""
-    eval_episodes: int = 100
-    """whole games in an evaluation"""
-    capture_video: bool = False
-    """save a game of the final policy as video.gif"""
-    dormant_threshold: float = 0.025
-    """the relative activity up to which a unit is dormant (appendix G; the value is ours)"""
 
-    total_timesteps: int = 100_000
-    """agent steps, of 4 frames each"""
-    learning_starts: int = 2_000
-    """steps of random play before the first update"""
-    buffer_size: int = 100_000
-    """steps kept for replay"""
-    batch_size: int | None = None
-    """samples in an update (default: 32 for BYOL, and 64 for the other losses; appendix H)"""
-    updates_per_step: int | None = None
-    """updates after each step (default: 2 for BYOL, and 1 for the other losses)"""
-    learning_rate: float = 1e-4
-    """Adam's step size"""
-    gamma: float = 0.99
-    """the discount"""
-    n_step: int = 10
-    """rewards summed before bootstrapping"""
-    tau: float = 1.0
-    """how far the target network moves toward the online one after each update; 1 copies it"""
-    bootstrap_through_terminals: bool = False
-    """reproduce the official code's bug, which sees a terminal only at a return's first step"""
-
-    jumps: int = 5
-    """K, the steps predicted; 0 is ZeroJump (Table 2)"""
-    stop_gradient: bool = True
-    """keep the gradient out of the targets; otherwise the online network makes them (Table 1)"""
-    ssl_weight: float | None = None
-    """the SSL loss's weight (default: SPR's 5 for BYOL; for the others our own, in VARIANTS)"""
-    barlow_lambda: float = 0.0051
-    """lambda in equation 1; the value is that of Barlow Twins' code"""
-    covariance_weight: float | None = None
-    """beta in equation 8 (default: VICReg's 1 for vicreg-low; otherwise our own 10)"""
-
-    sticky_actions: bool = False
-    """repeat the last action a quarter of the time, in evaluation too; the paper does not"""
-    eval_every: int | None = None
-    """steps between evaluations during training, which change no weight (default: none)"""
-    eval_max_frames: int = MAX_FRAMES
-    """emulator frames after which an evaluation game is cut off"""
+    # Weights & Biases.
     track: bool = False
     """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
     wandb_project_name: str = "ssl-rl"
     """the project for --track"""
     wandb_entity: str | None = None
-    """the user or team for --track (default: that of your login)"""
+    """the user or team for --track (if unset: that of your login)"""
 
     def __post_init__(self) -> None:
-        if self.ssl_weight is None:
-            self.ssl_weight = saved_weight(self.run_dir)
+        if self.ssl_weight is None:  # a resumed run keeps its own, even if the default has changed
+            self.ssl_weight = saved_flags(self.run_dir).get("ssl_weight")
         for name in "batch_size", "updates_per_step", "ssl_weight", "covariance_weight":
             if getattr(self, name) is None:  # a flag left unset takes the variant's value
                 setattr(self, name, getattr(self.variant, name))
@@ -288,8 +299,8 @@ def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
 def spr_loss(losses: Tensor, mask: Tensor, weights: Tensor) -> Tensor:
     """Equation 9: the mean of L [K, B] under the terminal mask M and the weights omega [B].
 
-    As in SPR's code, omega's largest value is 1, not its sum, and lambda is 0 unless K is. Gamma is
-    --ssl-weight.
+    As in SPR's code, omega is scaled so that its largest value is 1. The equation's gamma (not
+    the discount) is --ssl-weight. SPR gives k = 0 no weight, so Agent.ssl_loss leaves it out.
     """
     return (losses * mask * weights).mean()
 
@@ -321,21 +332,21 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
 # --- Two more families, which the paper does not try ---
 
 TEMPERATURE = 0.1  # of InfoNCE; the value is ours
-SIGREG_LAMBDA = 0.02  # the statistic's share of the loss; these three are LeJEPA's
-DIRECTIONS = 256  # drawn anew in each update
-KNOTS = 17  # of the integral, from t = 0 to 3
+SIGREG_LAMBDA = 0.02  # the weight of the test of normality. These three values are LeJEPA's
+DIRECTIONS = 256  # random directions to project onto, drawn anew in each update
+KNOTS = 17  # points at which the integral is evaluated, from t = 0 to 3
 
 
 def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
     """Each prediction must pick its own target from the batch's (van den Oord et al., 2018)."""
     logits = F.normalize(z_a, dim=-1) @ F.normalize(z_b, dim=-1).mT / TEMPERATURE  # [..., B, B]
-    logits = logits - 1e9 * (1 - mask[..., None, :])  # a masked target is no negative either
+    logits = logits - 1e9 * (1 - mask[..., None, :])  # masked targets are not used as negatives
     own = logits.log_softmax(dim=-1).diagonal(dim1=-2, dim2=-1)
     return -(own * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
 
 def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
-    """How unlike a standard normal z is along P directions [D, P], by characteristic functions."""
+    """The Epps-Pulley test: how far z's projections onto directions [D, P] are from N(0, 1)."""
     t = torch.linspace(0, 3, KNOTS, device=z.device)
     normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
     angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, P, KNOTS]
@@ -349,7 +360,7 @@ def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
 
 def sigreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
     """LeJEPA (Balestriero and LeCun, 2025): the views agree, and each is normally distributed."""
-    invariance = invariance_term(z_a, z_b, mask) / 4  # their distance from their own mean
+    invariance = invariance_term(z_a, z_b, mask) / 4  # each is half as far from their midpoint
     statistic = (epps_pulley(z_a, mask, directions) + epps_pulley(z_b, mask, directions)) / 2
     return (1 - SIGREG_LAMBDA) * invariance + SIGREG_LAMBDA * statistic
 
@@ -461,7 +472,7 @@ class QNetwork(nn.Module):
 
     def head(self, h: Tensor) -> Tensor:  # [B, 64, 7, 7] -> log-probabilities [B, A, Z]
         x = h.flatten(1)
-        # x is unchanged, but two streams divide its gradient by sqrt 2 (Wang et al., 2016).
+        # Keeps x, but divides its gradient by sqrt 2, as two streams add to it (Wang et al., 2016).
         x = x.detach().lerp(x, 0.5**0.5)
         return dueling(self.value(x), self.advantage(x))
 
@@ -503,9 +514,10 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer(nn.Module):
-    """A prioritised ring. Row t is a frame, the action taken on seeing it, its reward and done.
+    """Prioritised replay. Row t is a frame, the action taken on seeing it, its reward and done.
 
-    Only the Buffers are saved. A resumed run fills the rest by playing its actions back.
+    Once it is full, each new row replaces the oldest. Only the priorities are saved: a resumed run
+    fills in the rest by playing its actions back.
     """
 
     def __init__(self, args: Args, device: torch.device) -> None:
@@ -516,7 +528,7 @@ class ReplayBuffer(nn.Module):
         side = 84 + 2 * PAD  # frames are stored padded, so that a random shift is only a crop
         require_memory(size * side**2, device, "--buffer-size")
         with device:
-            self.frames = torch.zeros(size + 1, side, side, dtype=torch.uint8)  # the last stays 0
+            self.frames = torch.zeros(size + 1, side, side, dtype=torch.uint8)  # and a blank frame
             self.actions = torch.zeros(size, dtype=torch.long)
             self.rewards = torch.zeros(size)
             self.dones = torch.zeros(size, dtype=torch.long)
@@ -533,21 +545,22 @@ class ReplayBuffer(nn.Module):
         self.rewards[row] = reward
         self.dones[row] = done.long()
 
-        # This row has no future yet, and the next three (row - t) have lost a frame of their stack.
+        # A priority of 0 keeps a row from being sampled. The new row lacks its future steps. In a
+        # full buffer, the three oldest rows needed the frame that has just been overwritten.
         self.priorities.index_fill_(0, (row - self.times[:STACK]) % self.capacity, 0)
-        # An earlier row, if there is one, now has its future. SPR's code gives it priority 1.
+        # The row `horizon` steps back now has all its future steps. SPR's code gives it priority 1.
         complete = (row - self.horizon) % self.capacity
         self.priorities[complete] = (self.count >= self.horizon).float()
         self.count += 1
 
     def draw(self, batch_size: int) -> Tensor:
-        """Rows in proportion to priority. In float32, rounding could land on an empty one."""
+        """Draws rows in proportion to priority. In float32, rounding could pick a row of 0."""
         total = self.priorities.cumsum(dim=0, dtype=torch.float64)
         points = total[-1] * torch.rand(batch_size, dtype=total.dtype, device=total.device)
         return torch.searchsorted(total, points, right=True).clamp(max=self.capacity - 1)
 
     def prioritise(self, rows: Tensor, priorities: Tensor) -> None:
-        """A row drawn twice takes the larger. Plain assignment would be a race on a GPU."""
+        """A row drawn twice gets its larger priority. On a GPU, assigning would be a race."""
         self.priorities.scatter_reduce_(0, rows, priorities, "amax", include_self=False)
 
     def stack_at(self, rows: Tensor) -> Tensor:
@@ -580,8 +593,8 @@ class ReplayBuffer(nn.Module):
         # The terminal mask M (appendix A.3) is 0 at a terminal step and after it.
         mask = terminals_so_far[:, : K + 1] == 0  # [B, K + 1]
 
-        # As in the official code, a terminal within the K jumps repeats its observation for all
-        # later times, o_n included. With done at t = 2, the times are 0, 1, 2, 2, 2, 2 and 2.
+        # As in the official code, if a life ends within K steps, later observations repeat its last
+        # one. With done at t = 2, o_0 .. o_5 come from t = 0, 1, 2, 2, 2, 2, and o_n from t = 2.
         last_time = torch.where(mask[:, K], self.horizon, mask.sum(dim=1))  # [B]
         times = torch.minimum(self.obs_times[:, None], last_time)  # [K + 2, B]
 
@@ -604,7 +617,7 @@ class ReplayBuffer(nn.Module):
         On a CPU this is twice as fast as unfold, and channels last speeds up the convolutions.
         """
         side = self.frames.shape[-1]
-        places = self.frames.numel() - (84 - 1) * (side + 1)  # the last one ends at the last byte
+        places = self.frames.numel() - (84 - 1) * (side + 1)  # the windows that fit in the buffer
         crops = self.frames.as_strided((places, 84, 84), (1, side, 1))
         corners = (stacks * side + shifts[:, :1]) * side + shifts[:, 1:]  # [N, STACK]
         pixels = crops.index_select(0, corners.flatten()).unflatten(0, corners.shape)
@@ -650,9 +663,10 @@ class Agent(nn.Module):
             self.predictor = nn.Linear(2 * HIDDEN, 2 * HIDDEN)
         self.to(device)
 
+        # Collect any head that you have added above, so that it is clipped and saved.
         ours = "online.", "target.", "transition.", "predictor."
         tensors = self.state_dict(keep_vars=True).items()
-        self.added = {name: x for name, x in tensors if not name.startswith(ours)}  # your own heads
+        self.added = {name: x for name, x in tensors if not name.startswith(ours)}
         trained = [p for p in self.parameters() if p.requires_grad]
         self.optimizer = adam(trained, args.learning_rate, eps=ADAM_EPS)
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
@@ -660,12 +674,14 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
-        """Greedy; in training, under the last update's noise: uint8 [B, STACK, 84, 84] -> [B]."""
+        """uint8 [B, STACK, 84, 84] -> greedy actions [B]. In training, the last noise stays on."""
         return greedy(self.online(obs / 255), self.atoms)
 
     def rl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each sample's cross-entropy and KL divergence to the n-step, double-Q target."""
-        with torch.no_grad():  # each on its own view of o_n: online picks, and target values
+        # The online network picks the next action, and the target network values it. Each sees
+        # its own augmentation of o_n, the observation n steps later.
+        with torch.no_grad():
             best = greedy(self.online(augment(replay, batch.stacks[-1])), self.atoms)
             next_p = of_action(self.target(augment(replay, batch.stacks[-1])), best).exp()
             target = c51_target(next_p, batch.returns, batch.discounts, self.atoms)
@@ -686,19 +702,19 @@ class Agent(nn.Module):
         for k in range(args.jumps):
             latents.append(self.transition(latents[k], batch.actions[k]))
 
-        # 2. Choose the steps that count. SPR's lambda = 0 leaves out k = 0, unless K = 0 too.
+        # 2. Choose the T steps that count. SPR leaves out k = 0, unless there are no jumps.
         first = 1 if variant.objective == "byol" and args.jumps > 0 else 0
         steps = slice(first, args.jumps + 1)
-        mask = batch.mask[steps]  # [k, B]
+        mask = batch.mask[steps]  # [T, B]
         if not variant.masked:
             mask = torch.ones_like(mask)
 
         # 3. Embed the predictions, and the observations that followed.
         predicted = self.predictor(self.online.project(torch.cat(latents[steps])))
-        predicted = predicted.unflatten(0, mask.shape)  # [k, B, D]
+        predicted = predicted.unflatten(0, mask.shape)  # [T, B, D]
         branch = self.target if args.stop_gradient else self.online  # Table 1
         observed = branch.project(branch.encoder(augment(replay, batch.stacks[steps])))
-        observed = observed.unflatten(0, mask.shape)  # [k, B, D]
+        observed = observed.unflatten(0, mask.shape)  # [T, B, D]
 
         # 4. Compare them. A new objective gets its branch here, and may add to `logged`.
         if variant.objective == "byol":
@@ -732,7 +748,7 @@ class Agent(nn.Module):
         draw_noise(self.online)
         losses, kl = self.loss_fn(replay, batch)
 
-        # 2. Descend. As in SPR's code, the Q network and the transition model are clipped apart.
+        # 2. Descend. As in SPR's code, each network's gradient is clipped separately.
         self.optimizer.zero_grad()
         losses["total"].backward()
         losses["grad_norm"] = nn.utils.clip_grad_norm_(self.online.parameters(), MAX_GRAD_NORM)
@@ -744,7 +760,7 @@ class Agent(nn.Module):
         # 3. The KL divergences are the new priorities.
         replay.prioritise(batch.rows, kl**PRIORITY_EXPONENT)
 
-        # 4. Move the target network. It takes over this update's noise too.
+        # 4. Move the target network. It also gets a copy of the noisy layers' current noise.
         for old, new in zip(self.target.parameters(), self.online.parameters(), strict=True):
             old.lerp_(new.detach(), self.args.tau)
         for noise, last in zip(self.target.buffers(), self.online.buffers(), strict=True):
@@ -777,7 +793,7 @@ def main(args: Args | None = None) -> None:
         losses: dict[str, Tensor] = {}
         for step in run.steps(total, agent, first_update=start, game=game, replay=replay):
             # 1. Choose an action. The noisy layers do the exploring.
-            if step <= start:  # step `start` acts before the first update
+            if step <= start:  # at step `start`, the network is still untrained
                 action = int(random_actions[step])
             else:
                 action = int(act(game.obs[None]))
@@ -789,6 +805,7 @@ def main(args: Args | None = None) -> None:
                     losses = update(beta)
 
             # 3. Take the action, and store it. Rewards are clipped, and a lost life counts as done.
+            # experience is (frame, action, reward, done). episode is {} until a game is over.
             experience, episode = game.step(action)
             add(*experience)
 
@@ -796,8 +813,8 @@ def main(args: Args | None = None) -> None:
             run.log(episode)
             if run.every(100) and losses:
                 run.log(losses | replay_metrics(agent, replay))
-            if run.every(250) and losses:
-                with torch.random.fork_rng([device] if run.gpu else []):  # training's draws stay
+            if run.every(250) and losses:  # fork_rng keeps this from changing training's draws
+                with torch.random.fork_rng([device] if run.gpu else []):
                     run.log(gradients(beta))
             if run.every(10_000):  # as in Figures 4 to 6
                 run.log(diagnose(agent.online, replay, args.dormant_threshold))
@@ -842,7 +859,7 @@ def make_eval_envs(env_id: str, count: int, **options: Any) -> gym.vector.Vector
 
 
 class Game:
-    """Play as the learner sees it: a lost life ends the return and the stack, but not the game.
+    """The game as training sees it: a lost life is terminal and clears the stack; play continues.
 
     The seed and the actions determine every frame, so a checkpoint stores those and no frames.
     """
@@ -888,11 +905,11 @@ class Game:
         """Repeats the steps of a state_dict."""
         yield from map(self.step, progress(state["actions"].tolist(), "playing back", leave=False))
         if self.checksum != state["checksum"]:
-            sys.exit("error: the saved actions give other frames; use the ale-py that made them")
+            sys.exit("error: the saved actions now give other frames; use the same ale-py version")
 
 
 def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Callable) -> None:
-    """Takes up what the run folder holds, if anything."""
+    """Loads the checkpoint or the finished model in the run folder, if there is one."""
     if run.finished:
         agent.online.load_state_dict(run.saved["weights"])
     elif run.saved:
@@ -953,7 +970,7 @@ def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[st
 def evaluate_midway(agent: Agent, run: "Run") -> None:
     """If a signal interrupts the evaluation, the resumed run repeats it."""
     run.evaluation_pending = True
-    with suppress(SystemExit):  # Run.steps exits again, once it has saved
+    with suppress(SystemExit):  # a signal raises this; Run.steps then saves, and exits
         run.mid_step = False
         if not run.signal:
             run.log({"eval/episodic_return": np.mean(evaluate(agent, run.args)["returns"])})
@@ -1056,16 +1073,16 @@ FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_ev
 FREE_FLAGS += r"|eval_\w+|capture_video|dormant_threshold"
 
 
-def saved_weight(run_dir: Path | None) -> float | None:
-    """A resumed run keeps the --ssl-weight that it began with, even if the default has changed."""
+def saved_flags(run_dir: Path | None) -> dict[str, Any]:
+    """The flags of the run in that folder, or {} if there is none yet."""
     for name in "model.pt", "checkpoint.pt":
         if run_dir and os.path.exists(as_path(run_dir) / name):
-            return load(as_path(run_dir) / name).get("args", {}).get("ssl_weight")
-    return None
+            return load(as_path(run_dir) / name).get("args", {})
+    return {}
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
+    """Completes names and paths, and refuses bad values. A flag not listed here is not checked."""
     args.env_id = f"{game_name(args.env_id)}NoFrameskip-v4"
     args.run_dir = as_path(args.run_dir)
     marks = {"zerojump": args.jumps == 0, "nostopgrad": not args.stop_gradient}
@@ -1105,7 +1122,7 @@ def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> N
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
+    """Seeds torch, and picks the device. Exits if there should be a GPU, but it cannot be used."""
     torch.manual_seed(args.seed)
     granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
     driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
@@ -1125,7 +1142,7 @@ def set_up(args: Args) -> torch.device:
     torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and has bugs with one query
     torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
     return torch.device("cuda")
 
@@ -1186,7 +1203,7 @@ class Graphed:
                 self.outputs = self.function(*self.inputs)
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
-        if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+        if self.calls == 4:  # this call only records the graph, and the replay below runs it
             gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
@@ -1268,7 +1285,7 @@ def command(*more: str) -> str:
 def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
     """Refuses to resume with a flag that would change the result."""
     for name in sorted(saved_flags.keys() - flags.keys()):
-        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+        say(f"warning: this run had {name}={saved_flags[name]}, but that flag is gone\n")
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
@@ -1352,7 +1369,7 @@ class Run:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
-        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
         for name, p in agent.named_parameters():
@@ -1370,7 +1387,8 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            # Compiling happens at the first update and may fail, so save just before it.
+            compiles_next = self.args.compile and self.step == first_update
             if stopping or compiles_next or self.every(self.args.checkpoint_every):
                 with writing(self.folder):
                     self.writer.flush()

@@ -98,26 +98,53 @@ PAPER_GAMES += ["Freeway", "Frostbite", "Kangaroo", "MsPacman", "Pong"]
 class Args:
     """Pretrains an encoder on Atari frames with TOV-VICReg, or with VICReg, DINO or MoCo v3."""
 
+    # The method and the encoder.
     ssl: Literal[tuple(BASE_RATES)] = "tov-vicreg"  # type: ignore[valid-type]
     """the method"""
     encoder: Literal["vit", "resnet", "nature", "der"] = "vit"
     """one of Table 7's encoders, or DER's"""
     patch_size: int | None = None
-    """the ViT's patch size (Table 1; default: 8)"""
+    """the ViT's patch size (Table 1; if unset: 8)"""
+    invariance_weight: float = 25.0
+    """the weight of VICReg's invariance term (Tables 5 and 6)"""
+    variance_weight: float = 25.0
+    """the weight of its variance term"""
+    covariance_weight: float | None = None
+    """the weight of its covariance term (if unset: 10, or 1 for plain VICReg)"""
+    temporal_weight: float = 0.1
+    """the weight of the order task; the paper gives none, so it is the authors' launch script's"""
+    neighbour_distance: int = 3
+    """frames from a stack to its neighbours: 3 in the authors' code, 1 in Listing 1"""
+
+    # The data.
     data: Path | None = None
-    """a folder of games in the DQN Replay format (default: play at random instead)"""
-    games: tuple[str, ...] = ()
-    """the games, or any folders in --data (default: all of those, or else the paper's ten)"""
-    checkpoints: tuple[int, ...] = ()
-    """the files of each game (default: 1, 25 and the last; all of them if there is no 25)"""
+    """a folder of games in the DQN Replay format (if unset: play at random instead)"""
+    games: tuple[str, ...] | None = None
+    """the games, or any folders in --data (if unset: all of those, or else the paper's ten)"""
+    checkpoints: tuple[int, ...] | None = None
+    """the files of each game (if unset: 1, 25 and the last; all of them if there is no 25)"""
     max_frames: int | None = None
-    """rows read from each file (default: 100,000; without --data, 10,000 frames a game)"""
-    exp_name: str = ""
-    """the name in the run folder (default: from the encoder and the method)"""
+    """rows read from each file (if unset: 100,000; without --data, 10,000 frames a game)"""
+
+    # The optimiser.
+    epochs: int = 10
+    """passes over the data"""
+    batch_size: int = 512
+    """samples in an update"""
+    learning_rate: float | None = None
+    """the peak rate for a batch of 256 (if unset: 0.2; DINO 5e-4; MoCo 0.6; Tables 3 to 6)"""
+
+    # The run and its folder.
+    exp_name: str | None = None
+    """the name in the run folder (if unset: from the encoder and the method)"""
     seed: int = 1
     """seeds the networks, the order of samples and the augmentations"""
     run_dir: Path | None = None
-    """the run folder; give the same one again to resume (default: a new one in runs/)"""
+    """the run folder; give the same one again to resume (if unset: a new one in runs/)"""
+    checkpoint_every: int = 1_000
+    """updates between checkpoints"""
+
+    # The device, and speed.
     cuda: bool = True
     """use the GPU if there is one"""
     cudagraphs: bool = True
@@ -126,36 +153,18 @@ class Args:
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
     """allow only deterministic cuDNN kernels"""
-    checkpoint_every: int = 1_000
-    """updates between checkpoints"""
-
-    epochs: int = 10
-    """passes over the data"""
-    batch_size: int = 512
-    """samples in an update"""
-    learning_rate: float | None = None
-    """the peak rate for a batch of 256 (default: 0.2; DINO 5e-4; MoCo 0.6; Tables 3 to 6)"""
-    invariance_weight: float = 25.0
-    """Tables 5 and 6"""
-    variance_weight: float = 25.0
-    """Tables 5 and 6"""
-    covariance_weight: float | None = None
-    """Tables 5 and 6 (default: 10, or 1 for plain VICReg)"""
-    temporal_weight: float = 0.1
-    """the paper gives none; from the authors' launch script, whose three weights above are 10"""
-    neighbour_distance: int = 3
-    """frames from a stack to its neighbours: 3 in the authors' code, 1 in Listing 1"""
-
     bf16: bool = False
     """run the encoder in bfloat16 on a GPU that has it; coarser than the authors' float16"""
     recompute: bool | None = None
-    """save memory by running the ViT twice (default: on a CPU, and on a GPU too small otherwise)"""
+    """save memory by running the ViT twice (if unset: on a CPU, and on a GPU that needs it)"""
+
+    # Weights & Biases.
     track: bool = False
     """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
     wandb_project_name: str = "ssl-rl"
     """the project for --track"""
     wandb_entity: str | None = None
-    """the user or team for --track (default: that of your login)"""
+    """the user or team for --track (if unset: that of your login)"""
 
     def __post_init__(self) -> None:
         if self.learning_rate is None:
@@ -738,7 +747,7 @@ def main(args: Args | None = None) -> None:
                     rate = agent.optimizer.param_groups[0]["lr"]
                     run.log(latest | {"charts/learning_rate": rate})
                 if step == 0 or run.every(data.batches):
-                    log_pictures(run, agent.method, stacks.to(device))
+                    log_views(run, agent.method, stacks.to(device))
 
             kept = agent.method.backbone
             run.save(run.weights, weights=kept, method=args.ssl, metrics=metrics, data_files=files)
@@ -950,7 +959,7 @@ def adam(parameters: Any, lr: float, **options: Any) -> torch.optim.Adam:
     return torch.optim.Adam(parameters, lr, fused=True, capturable=True, **options)
 
 
-# --- Data in the DQN Replay format, whose numbered sets of files are called checkpoints ---
+# --- Data in the DQN Replay format, in which a number names the sets of files ---
 
 
 def find_sources(args: Args, corrected: bool) -> dict[Any, int]:
@@ -1014,7 +1023,7 @@ def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
 
 
 DATA_FILE = r"(?:observation_|\$store\$_observation_ckpt\.)(\d+)\.gz"  # renamed, and the original
-SGI_NUMBERS = {101, 201, 301, 401, 501}  # SGI's download script: checkpoint 1 of runs 1 to 5
+SGI_NUMBERS = {101, 201, 301, 401, 501}  # SGI's download script puts early play in these
 NO_DATA = "holds no <Game>/observation_<N>.gz, nor <Game>/<run>/replay_logs; see docs/data.md"
 
 
@@ -1060,7 +1069,7 @@ def data_name(text: str, found: dict[str, Any]) -> str:
 
 
 def in_time_order(files: dict[int, Path]) -> list[int]:
-    """A game's checkpoints, without SGI's extra ones. After a 500, though, 501 is just the next."""
+    """A game's file numbers, from early play to late. 101 counts as late only if there is a 100."""
     numbers = [n for n in files if n not in SGI_NUMBERS or n - 1 in files]
     return sorted(numbers or files)
 
@@ -1101,17 +1110,17 @@ def read_column(observations: Path, field: str) -> np.ndarray:
 
 
 def valid_rows(observations: Path) -> int:
-    """Dopamine saved its whole ring: the rows that it had not filled, and the last, are stale."""
+    """DQN Replay saved whole buffers. Their unfilled rows, and their last row, hold old data."""
     with unpack(observations) as file:
         rows = read_header(file)
-    if rows == 1_000_000:  # the size of its ring
+    if rows == 1_000_000:  # the size of its buffer
         rows -= 1
     added = rows_added(observations)
     return rows if added is None else min(added, rows)
 
 
 def rows_added(observations: Path) -> int | None:
-    """How many rows were ever written to the ring, where a file says so."""
+    """How many rows were ever written to the buffer, where a file says so."""
     if not beside(observations, "add_count").exists():
         return None
     with unpack(beside(observations, "add_count")) as file:
@@ -1128,7 +1137,7 @@ def read_frames(observations: Path, out: Tensor, span: int, ring: bool = True) -
         capacity = read_header(file)
         added = rows_added(observations)
         if ring and added and added > capacity:
-            # With 80 rows written to a ring of 60, row 19 is the newest and row 20 the oldest.
+            # With 80 rows written to a buffer of 60, row 19 is the newest and row 20 the oldest.
             terminal |= np.arange(len(out)) == (added - 1) % capacity
         for at in progress(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
             rows = slice(at, at + 1000)
@@ -1259,42 +1268,22 @@ def balanced_accuracy(predictions: Tensor, labels: Tensor) -> Tensor:
     return recalls.sum() / classes.any(dim=1).sum()
 
 
-def class_attention(vit: Any, obs: Tensor) -> Tensor:
-    """The class token's attention to each patch in the last block: [B, heads, patches]."""
-    q, k, _ = vit.blocks[-1].qkv(vit.tokens(obs))
-    scores = q[:, :, :1] @ k.mT / math.sqrt(q.shape[-1])
-    return scores.softmax(dim=3)[:, :, 0, 1:]
-
-
-def attention_maps(vit: Any, obs: Tensor) -> Tensor:
-    """That attention as pictures [B, heads, 84, 84], from 0 at a map's least to 1 at its most."""
-    attention = class_attention(vit, obs)
-    attention = attention - attention.amin(dim=2, keepdim=True)  # it is often nearly uniform
-    attention = attention / attention.amax(dim=2, keepdim=True).clamp(min=1e-12)
-    patch = vit.patch_embed["proj"].stride[0]
-    maps = attention.unflatten(2, (84 // patch, -1))
-    unseen = 84 % patch  # the last rows and columns fill no patch
-    return F.pad(F.interpolate(maps, scale_factor=patch), (0, unseen, 0, unseen))
-
-
 @torch.no_grad()
-def log_pictures(run: "Run", method: Any, stacks: Tensor) -> None:
-    """Eight samples, above a row for each view, and above a row for each attention head."""
+def log_views(run: "Run", method: Any, stacks: Tensor) -> None:
+    """A picture of eight samples, above a row for each of their augmented views."""
     stacks = stacks[:, :8] / 255
     samples = stacks[0]
     views = [F.interpolate(view[: len(samples)], size=84) for view in method.augment(stacks)]
-    run.writer.add_images("images/views", torch.cat([samples, *views]).clamp(0, 1), run.step)
-    if isinstance(method.backbone, ViT):
-        maps = attention_maps(method.backbone, samples).transpose(0, 1).reshape(-1, 1, 84, 84)
-        pictures = torch.cat([samples, maps.expand(-1, 3, 84, 84)])
-        run.writer.add_images("images/attention", pictures, run.step)
+    with writing(run.folder):
+        run.writer.add_images("images/views", torch.cat([samples, *views]).clamp(0, 1), run.step)
 
 
 # --- Checking the flags ---
 
 # A pattern for the flags that leave the method as it is, and so may differ when a run is resumed.
 FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_every|track|wandb_\w+"
-FREE_FLAGS += r"|recompute|bf16"  # but main refuses another --bf16, where the run has recorded one
+# The first release had no --bf16, so only its runs may resume with either value: see main.
+FREE_FLAGS += r"|recompute|bf16"
 
 
 def encoder_label(args: Args) -> str:
@@ -1309,7 +1298,7 @@ def encoder_label(args: Args) -> str:
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
+    """Completes names and paths, and refuses bad values. A flag not listed here is not checked."""
     require(args, "invariance_weight", "variance_weight", "covariance_weight", least=0)
     require(args, "temporal_weight", "seed", least=0)
     require(args, "learning_rate", least=1e-12)
@@ -1322,10 +1311,12 @@ def check_args(args: Args) -> None:
     found = list_data(args.data) if args.data else {}
     if args.data and not found:
         raise ValueError(f"{args.data} {NO_DATA}")
-    texts = [part for text in args.games for part in ([text] if text in found else text.split(","))]
-    games = {data_name(text, found) for text in texts if text}
+    games: set[str] = set()
+    for text in args.games or []:
+        names = [text] if text in found else text.split(",")  # a folder's name may have a comma
+        games.update(data_name(name, found) for name in names if name)
     args.games = tuple(sorted(games or found or PAPER_GAMES))
-    args.checkpoints = tuple(sorted(set(args.checkpoints)))
+    args.checkpoints = tuple(sorted(set(args.checkpoints or [])))
     if args.checkpoints and not args.data:
         raise ValueError("--checkpoints needs --data")
     if args.ssl == "dino" and (args.patch_size is None or args.patch_size > DINO_LOCAL_SIZE):
@@ -1356,7 +1347,7 @@ def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> N
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
+    """Seeds torch, and picks the device. Exits if there should be a GPU, but it cannot be used."""
     torch.manual_seed(args.seed)
     granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
     driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
@@ -1376,7 +1367,7 @@ def set_up(args: Args) -> torch.device:
     torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and has bugs with one query
     torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
     return torch.device("cuda")
 
@@ -1437,7 +1428,7 @@ class Graphed:
                 self.outputs = self.function(*self.inputs)
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
-        if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+        if self.calls == 4:  # this call only records the graph, and the replay below runs it
             gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
@@ -1519,7 +1510,7 @@ def command(*more: str) -> str:
 def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
     """Refuses to resume with a flag that would change the result."""
     for name in sorted(saved_flags.keys() - flags.keys()):
-        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+        say(f"warning: this run had {name}={saved_flags[name]}, but that flag is gone\n")
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
@@ -1603,7 +1594,7 @@ class Run:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
-        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
         for name, p in agent.named_parameters():
@@ -1621,7 +1612,8 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            # Compiling happens at the first update and may fail, so save just before it.
+            compiles_next = self.args.compile and self.step == first_update
             if stopping or compiles_next or self.every(self.args.checkpoint_every):
                 with writing(self.folder):
                     self.writer.flush()

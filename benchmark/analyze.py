@@ -2,13 +2,14 @@
 
 python benchmark/analyze.py runs/tov/encoder.pt dino.pth:teacher --data data --env-id Pong
 
-FILE is SPR's or BBF's model.pt, or anything that --pretrained reads, and KEY is its
---pretrained-key. A random encoder of each architecture stands beside them.
+FILE is SPR's or BBF's model.pt, or anything that convert_encoder.py reads, and KEY is its
+--key. A random encoder of each architecture stands beside them.
 """
 
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -32,12 +33,14 @@ except ModuleNotFoundError as missing:
 
 import linear_probe as probe
 
+NO_DEFAULT = tyro.conf.arg(help_behavior_hint="")  # --help would show an empty one
+
 
 @dataclass
 class Args:
-    files: tyro.conf.Positional[list[str]] = field(default_factory=list)
+    files: Annotated[tyro.conf.Positional[list[str]], NO_DEFAULT] = field(default_factory=list)
     """the encoders, each as FILE or FILE:KEY"""
-    random: list[str] = field(default_factory=list)
+    random: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """more random encoders, by their --encoder"""
     data: Path | None = None
     """a folder of games; without it, the frames are of random play"""
@@ -97,7 +100,7 @@ def main(argv: list[str] | None = None) -> None:
         encoders = load_encoders(args.files, args.random, args.seed)
         frames = load_frames(args, max(map(frames_taken, encoders.values())))
     except ValueError as error:
-        sys.exit(f"error: {error}".replace("with --pretrained-key", "as FILE:KEY"))
+        sys.exit(f"error: {error}".replace("with --key", "as FILE:KEY"))
     out = args.out.expanduser()
     try:
         out.resolve().mkdir(parents=True, exist_ok=True)

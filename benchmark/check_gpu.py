@@ -2,7 +2,7 @@
 
     python benchmark/check_gpu.py
 
-It is meant to take about ten minutes, and needs pip install -e ".[test]".
+It is meant to take about a quarter of an hour, and needs pip install -e ".[test]".
 """
 
 import json

@@ -1,35 +1,61 @@
-"""Redraws the docs' figures of SPR's runs, from the files in docs/results.
+"""Takes finished runs into docs/results, and redraws the manual's figures from the files there.
 
 python benchmark/docs_figures.py
 python benchmark/docs_figures.py --pong runs/spr-barlow-Pong    # first takes in that finished run
+
+It also prints the manual's table of the Breakout runs of 10,000 steps.
 """
 
+import io
 import itertools
 import json
 import shutil
 import sys
+import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tyro
-from matplotlib import ticker
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from PIL import Image, ImageSequence
-from reporting.band import draw_band
-from reporting.curves import read_events, smoothed
-from reporting.games import RANDOM_AND_HUMAN, WHOLE_RUN
+
+try:
+    import report
+    from matplotlib import ticker
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from reporting.band import draw_band
+    from reporting.curves import read_events, smoothed
+    from reporting.games import RANDOM_AND_HUMAN, WHOLE_RUN
+except ModuleNotFoundError as missing:
+    sys.exit(f'error: {missing}; pip install -e ".[benchmark]"')
 
 DOCS = Path(__file__).parents[1] / "docs"
 SCORES = "charts/episodic_return"
 LAYERS = ("encoder", "value", "advantage")
 PONG_RUN = {"ssl": "barlow", "env_id": "PongNoFrameskip-v4", "total_timesteps": WHOLE_RUN}
 BREAKOUT_RUN = {"env_id": "BreakoutNoFrameskip-v4"}
+CARTPOLE_RUN = {"env_id": "cartpole-swingup"}
 GIF_FRAMES = 400  # the game's first 27 seconds
 
 
-def take_in(run: Path, wanted: dict[str, Any], name: str) -> None:
+def folder_for(args: dict[str, Any]) -> Path:
+    """Seed 1 of the short Breakout runs chose the weights, so it is kept apart from the others."""
+    game = args["env_id"].removesuffix("NoFrameskip-v4")
+    ssl = args["ssl"]
+    if game == "Pong":
+        return Path("spr-barlow-Pong")
+    if game != "Breakout":
+        return Path(f"sac-{ssl}-cartpole")
+    if args["total_timesteps"] != 10_000:
+        return Path(f"spr-{ssl}-Breakout-{args['total_timesteps'] // 1000}k")
+    if args["seed"] == 1:
+        return Path("breakout-weights", f"{ssl}-{args['ssl_weight']:g}")
+    return Path("breakout-seeds", f"{ssl}-seed{args['seed']}")
+
+
+def take_in(run: Path, wanted: dict[str, Any]) -> None:
     """Copies a finished run's results.json and curves into docs/results."""
     if not (run / "results.json").is_file():
         sys.exit(f"error: {run} has no results.json; give a finished run's folder")
@@ -42,11 +68,38 @@ def take_in(run: Path, wanted: dict[str, Any], name: str) -> None:
 
     lines = []  # one for each curve
     for tag, points in curves.items():
-        lines.append(f' "{tag}": {json.dumps([[int(step), round(x, 4)] for step, x in points.T])}')
-    folder = DOCS / "results" / name.format(**args, thousands=args["total_timesteps"] // 1000)
-    folder.mkdir(exist_ok=True)
+        rounded = [[int(step), float(f"{value:.5g}")] for step, value in points.T]
+        lines.append(f' "{tag}": {json.dumps(rounded)}')
+    folder = DOCS / "results" / folder_for(args)
+    folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(run / "results.json", folder / "results.json")
     (folder / "curves.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def table_row(folder: Path) -> str:
+    """A short Breakout run's loss, weight, seed, score, capped games, gradient ratio and rank."""
+    results = json.loads((folder / "results.json").read_bytes())
+    args = results["args"]
+    returns = np.array(results["returns"])
+    curves = read_events(folder)
+    ratio = "-"
+    if "gradients/ssl" in curves:
+        steps, rl = curves["gradients/rl"]
+        _, ssl = curves["gradients/ssl"]
+        late = steps >= args["total_timesteps"] / 2
+        ratio = f"{ssl[late].mean() / rl[late].mean():.2f}"
+    score = f"{returns.mean():.1f} ± {returns.std(ddof=1) / len(returns) ** 0.5:.1f}"
+    rank = curves["diagnostics/srank_value"][1, -1]
+    cells = [f"`{args['ssl']}`", f"{args['ssl_weight']:g}", args["seed"], score]
+    cells += [results["capped_episodes"], ratio, f"{rank:.0f}"]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def draw_seeds(folder: Path, path: Path) -> None:
+    """The report's own figure of the training curves."""
+    with tempfile.TemporaryDirectory() as figures, redirect_stdout(io.StringIO()):
+        report.main([str(folder), "--published", "official", "--figures", figures])
+        shutil.copyfile(f"{figures}/atari_curves.png", path)
 
 
 def shorten_video(source: Path, path: Path) -> None:
@@ -88,7 +141,7 @@ def draw_in_band(folders: list[Path], game: str, episodes: int, path: Path) -> N
 def draw_diagnostics(folder: Path, path: Path) -> None:
     curves = read_events(folder)
     figure = Figure((8, 2.8), dpi=110, layout="constrained")
-    titles = {"srank": "Effective rank", "dormant": "Share of dormant units"}
+    titles = {"srank": "Rank (srank)", "dormant": "Share of dormant units"}
     for ax, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         for layer in LAYERS:
             ax.plot(*curves[f"diagnostics/{name}_{layer}"], "o-", markersize=4, label=layer)
@@ -97,26 +150,32 @@ def draw_diagnostics(folder: Path, path: Path) -> None:
     figure.savefig(path)
 
 
-def main(pong: Path | None = None, breakout: Path | None = None) -> None:
-    """Redraws docs/figures/pong.png, pong_diagnostics.png and breakout.png.
+def main(
+    pong: Path | None = None, breakout: Path | None = None, cartpole: Path | None = None
+) -> None:
+    """Redraws the figures of SPR's runs in docs/figures.
 
     Args:
         pong: a finished run of SPR-Barlow on Pong, to replace the docs' own; its video.gif too
-        breakout: a finished short run of Breakout, to stand for its --ssl and length
+        breakout: a finished short run of Breakout, to stand for its --ssl, length and seed
+        cartpole: a finished run of the reduced SAC agent, to stand for its --ssl
     """
     figures = DOCS / "figures"
-    if pong:
-        take_in(pong, PONG_RUN, "spr-barlow-Pong")
+    results = DOCS / "results"
+    for run, wanted in (pong, PONG_RUN), (breakout, BREAKOUT_RUN), (cartpole, CARTPOLE_RUN):
+        if run:
+            take_in(run, wanted)
     if pong and (pong / "video.gif").exists():
         shorten_video(pong / "video.gif", figures / "pong.gif")
-    if breakout:
-        take_in(breakout, BREAKOUT_RUN, "spr-{ssl}-Breakout-{thousands}k")
 
-    pong_folder = DOCS / "results/spr-barlow-Pong"
-    breakout_folders = sorted(DOCS.glob("results/spr-*-Breakout-*"))
-    draw_in_band([pong_folder], "Pong", episodes=3, path=figures / "pong.png")
-    draw_in_band(breakout_folders, "Breakout", episodes=10, path=figures / "breakout.png")
-    draw_diagnostics(pong_folder, figures / "pong_diagnostics.png")
+    draw_in_band([results / "spr-barlow-Pong"], "Pong", episodes=3, path=figures / "pong.png")
+    draw_diagnostics(results / "spr-barlow-Pong", figures / "pong_diagnostics.png")
+    longer_runs = sorted(results.glob("spr-*-Breakout-*"))
+    draw_in_band(longer_runs, "Breakout", episodes=10, path=figures / "breakout.png")
+    if (results / "breakout-seeds").exists():
+        draw_seeds(results / "breakout-seeds", figures / "breakout_seeds.png")
+    for folder in sorted(results.glob("breakout-*/*")):
+        print(table_row(folder))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ python benchmark/report.py runs/sweep --published spr-3:SPR spr-3:Barlow --figur
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import tyro
 
@@ -33,26 +33,28 @@ except ModuleNotFoundError as missing:
 
 TITLES = {"atari": "Atari", "dmc": "DMControl", "probe": "Linear probe, weighted F1"}
 
+NO_DEFAULT = tyro.conf.arg(help_behavior_hint="")  # --help would show an empty one
+
 
 @dataclass
 class Args:
-    paths: tyro.conf.Positional[list[Path]] = field(default_factory=list)
+    paths: Annotated[tyro.conf.Positional[list[Path]], NO_DEFAULT] = field(default_factory=list)
     """folders of runs, JSON or CSV files of scores, or folders of those"""
-    published: list[str] = field(default_factory=list)
+    published: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """tables to set beside them, as TABLE or TABLE:COLUMN, such as official or spr-3:Barlow"""
     format: Literal["markdown", "csv", "latex"] = "markdown"
     """of the tables"""
-    games: list[str] = field(default_factory=list)
+    games: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """only these games, or sets such as atari100k"""
-    exclude: list[Path] = field(default_factory=list)
+    exclude: Annotated[list[Path], NO_DEFAULT] = field(default_factory=list)
     """leave out the runs in these folders"""
     pool_versions: bool = False
     """average runs of one name although they are from different versions of the script"""
-    labels: list[str] = field(default_factory=list)
+    labels: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """NAME=LABEL renames a method, and puts it first"""
     figures: Path | None = None
     """draw the figures into this folder"""
-    tags: list[str] = field(default_factory=list)
+    tags: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """also draw these logged tags, such as losses/ssl"""
     log: bool = False
     """give the figures of --tags a logarithmic axis"""

@@ -10,6 +10,7 @@ import signal
 import sys
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 from sweeping.check import check
@@ -20,16 +21,18 @@ from sweeping.plan import find_script, plan
 from sweeping.slurm import run_on_slurm, sbatch_options
 from tqdm import tqdm
 
+NO_DEFAULT = tyro.conf.arg(help_behavior_hint="")  # --help would show an empty one
+
 
 @dataclass
 class Args:
     script: tyro.conf.Positional[Path]
     """one of the scripts, or your copy of one"""
-    variants: list[str] = field(default_factory=list)
+    variants: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """values of --ssl or --encoder, or 'name=FLAGS'"""
-    grid: list[str] = field(default_factory=list)
+    grid: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """values of other flags, in every combination, such as ssl-weight=1e-4,1e-3"""
-    games: list[str] = field(default_factory=list)
+    games: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """games, tasks, or the sets atari100k, pretraining, unseen and dmc100k"""
     seeds: list[str] = field(default_factory=lambda: ["1"])
     """numbers or ranges, such as 1-10"""

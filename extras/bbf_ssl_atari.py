@@ -17,7 +17,7 @@ The numbered equations are those of Cagatan and Akgun, https://arxiv.org/abs/241
 
     python extras/bbf_ssl_atari.py --agent bbf --ssl barlow --env-id PongNoFrameskip-v4
 
-Shapes: B batch, K jumps, A actions, Z atoms, C latent channels, D embedding width.
+Shapes: B batch, K jumps, T steps in the loss, A actions, Z atoms, C channels, D embedding width.
 
 The method runs from here to the end of main: settings, equations, networks, replay, Agent and the
 loop. After it come the environment, evaluation, diagnostics and what every script has.
@@ -82,7 +82,9 @@ class Variant(NamedTuple):
     objective: str  # its branch in Agent.ssl_loss
     masked: bool  # leave out predictions at and after a terminal state
     weighted: bool  # weight each sample's loss by its replay importance weight
-    batches: int  # of 32 in one update; 2 halves the updates, and doubles tau and the weight decay
+    # An update takes this many batches of 32. With 2 there are half as many updates, so tau and
+    # the weight decay are doubled, to move the weights as far in each step.
+    batches: int
     bbf_weight: float = 1.0
     sr_spr_weight: float = 1.0
 
@@ -149,18 +151,80 @@ STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al
 class Args:
     """BBF and SR-SPR on Atari 100k, with a choice of self-supervised loss."""
 
+    # The agent and its self-supervised loss.
     agent: Literal[tuple(AGENTS)] = "bbf"  # type: ignore[valid-type]
-    """the agent, which sets the defaults given below as BBF's and then SR-SPR's"""
+    """the agent. Where a flag below has two defaults, they are BBF's and then SR-SPR's"""
     ssl: Literal[tuple(VARIANTS)] = "byol"  # type: ignore[valid-type]
-    """byol is SPR's; naked has no terminal mask or priority weights, which -non and -prio add"""
+    """the loss. byol is SPR's own, and naked is byol without its terminal mask and priority
+    weights. The suffix -non adds the mask, and -prio adds the weights"""
+    ssl_weight: float | None = None
+    """the SSL loss's weight (if unset: 5 for BYOL; for the others our own, in VARIANTS)"""
+    jumps: int = 5
+    """K, the steps predicted"""
+    barlow_lambda: float = 0.0051
+    """lambda in equation 1; the value is that of Barlow Twins' code"""
+    covariance_weight: float = 10.0
+    """beta in equation 8; the value is our own, for VICReg-High"""
+
+    # The game and the budget.
     env_id: str = "PongNoFrameskip-v4"
     """the game, in any usual spelling"""
-    exp_name: str = ""
-    """the name in the run folder and in reports (default: the agent and the variant)"""
+    total_timesteps: int = 100_000
+    """agent steps, of 4 frames each; replay keeps them all"""
+    sticky_actions: bool = False
+    """repeat the last action a quarter of the time, in evaluation too; the paper does not"""
+
+    # Updates, resets and networks.
+    learning_starts: int = 2_000
+    """the last step with no update, near which epsilon starts to fall"""
+    replay_ratio: int | None = None
+    """updates for each step, halved for losses other than BYOL (if unset: 2; 8)"""
+    reset_interval: int | None = None
+    """steps between resets (if unset: 40,000 over the replay ratio)"""
+    batch_size: int | None = None
+    """samples in an update; it changes nothing else (if unset: 32; 64 if updates are halved)"""
+    learning_rate: float = 1e-4
+    """AdamW's step size"""
+    weight_decay: float | None = None
+    """AdamW's, which spares the biases (if unset: 0.1; 0; doubled if the updates are halved)"""
+    tau: float | None = None
+    """the target network's rate (if unset: 0.005; doubled if the updates are halved)"""
+    n_step: int | None = None
+    """a fixed number of rewards summed before bootstrapping (if unset: from 10 to 3; 10)"""
+    gamma: float | None = None
+    """a fixed discount (if unset: from 0.97 to 0.997; 0.99)"""
+    width: int | None = None
+    """multiplies the encoder's channels (if unset: 4; 1)"""
+    hidden: int | None = None
+    """units in the projection (if unset: 2,048; 512)"""
+    early_bootstrap: bool = False
+    """reproduce the official code's bug, which bootstraps from the state after n - 1 steps"""
+    prioritized: bool = False
+    """replay by priority; the official code means to, but in effect draws uniformly"""
+
+    # Evaluation and diagnostics.
+    eval_episodes: int = 100
+    """whole games in an evaluation"""
+    eval_every: int | None = None
+    """steps between evaluations during training, which change no weight (if unset: none)"""
+    eval_max_frames: int = MAX_FRAMES
+    """emulator frames after which an evaluation game is cut off"""
+    capture_video: bool = False
+    """save a game of the final policy as video.gif"""
+    dormant_threshold: float = 0.025
+    """the relative activity up to which a unit is dormant (the value is ours)"""
+
+    # The run and its folder.
+    exp_name: str | None = None
+    """the name in the run folder and in reports (if unset: the agent and the variant)"""
     seed: int = 1
     """seeds the networks, the resets, the sampling and the emulator"""
     run_dir: Path | None = None
-    """the run folder; give the same one again to resume (default: a new one in runs/)"""
+    """the run folder; give the same one again to resume (if unset: a new one in runs/)"""
+    checkpoint_every: int = 10_000
+    """steps between checkpoints"""
+
+    # The device, and speed.
     cuda: bool = True
     """use the GPU if there is one"""
     cudagraphs: bool = True
@@ -169,65 +233,14 @@ class Args:
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
     """allow only deterministic cuDNN kernels"""
-    checkpoint_every: int = 10_000
-    """steps between checkpoints"""
-    eval_episodes: int = 100
-    """whole games in an evaluation"""
-    capture_video: bool = False
-    """save a game of the final policy as video.gif"""
-    dormant_threshold: float = 0.025
-    """the relative activity up to which a unit is dormant (the value is ours)"""
 
-    total_timesteps: int = 100_000
-    """agent steps, of 4 frames each; replay keeps them all"""
-    learning_starts: int = 2_000
-    """the last step with no update, near which epsilon starts to fall"""
-    replay_ratio: int | None = None
-    """updates for each step, halved for losses other than BYOL (default: 2; 8)"""
-    reset_interval: int | None = None
-    """steps between resets (default: 40,000 over the replay ratio)"""
-    batch_size: int | None = None
-    """samples in an update; it changes nothing else (default: 32; 64 if updates are halved)"""
-    learning_rate: float = 1e-4
-    """AdamW's step size"""
-    weight_decay: float | None = None
-    """AdamW's, which spares the biases (default: 0.1; 0; doubled if the updates are halved)"""
-    tau: float | None = None
-    """the target network's rate (default: 0.005; doubled if the updates are halved)"""
-    n_step: int | None = None
-    """a fixed number of rewards summed before bootstrapping (default: from 10 to 3; 10)"""
-    gamma: float | None = None
-    """a fixed discount (default: from 0.97 to 0.997; 0.99)"""
-    width: int | None = None
-    """multiplies the encoder's channels (default: 4; 1)"""
-    hidden: int | None = None
-    """units in the projection (default: 2,048; 512)"""
-    early_bootstrap: bool = False
-    """reproduce the official code's bug, which bootstraps from the state after n - 1 steps"""
-    prioritized: bool = False
-    """replay by priority; the official code means to, but in effect draws uniformly"""
-
-    jumps: int = 5
-    """K, the steps predicted"""
-    ssl_weight: float | None = None
-    """the SSL loss's weight (default: 5 for BYOL; for the others our own, in VARIANTS)"""
-    barlow_lambda: float = 0.0051
-    """lambda in equation 1; the value is that of Barlow Twins' code"""
-    covariance_weight: float = 10.0
-    """beta in equation 8; the value is our own, for VICReg-High"""
-
-    sticky_actions: bool = False
-    """repeat the last action a quarter of the time, in evaluation too; the paper does not"""
-    eval_every: int | None = None
-    """steps between evaluations during training, which change no weight (default: none)"""
-    eval_max_frames: int = MAX_FRAMES
-    """emulator frames after which an evaluation game is cut off"""
+    # Weights & Biases.
     track: bool = False
     """mirror the TensorBoard curves to Weights & Biases (needs: pip install wandb)"""
     wandb_project_name: str = "ssl-rl"
     """the project for --track"""
     wandb_entity: str | None = None
-    """the user or team for --track (default: that of your login)"""
+    """the user or team for --track (if unset: that of your login)"""
 
     def __post_init__(self) -> None:
         recipe = AGENTS[self.agent]
@@ -235,8 +248,8 @@ class Args:
         if self.replay_ratio is None:
             self.replay_ratio = recipe.replay_ratio
         require(self, "replay_ratio", least=1)
-        if self.ssl_weight is None:
-            self.ssl_weight = saved_weight(self.run_dir)
+        if self.ssl_weight is None:  # a resumed run keeps its own, even if the default has changed
+            self.ssl_weight = saved_flags(self.run_dir).get("ssl_weight")
         defaults = {
             "reset_interval": RESET_UPDATES // self.replay_ratio,
             "batch_size": BATCH_SIZE * variant.batches,
@@ -285,9 +298,9 @@ def shrink_and_perturb(module: nn.Module, shrink: float) -> None:
 
 
 def reset_steps(args: Args) -> range:
-    """One step late each time, as in the official code; none within an interval of the end.
+    """With an interval of 20,000, the resets come at steps 20,002, 40,003 and 60,004.
 
-    With an interval of 20,000 they are 20,002, 40,003 and 60,004, as 80,005 is too late.
+    As in the official code, each is one step late, and none comes within an interval of the end.
     """
     last = min(args.total_timesteps + 1 - args.reset_interval, args.total_timesteps - 1)
     return range(args.reset_interval + 2, last + 1, args.reset_interval + 1)
@@ -380,8 +393,8 @@ def byol_loss(prediction: Tensor, target: Tensor) -> Tensor:
 def spr_loss(losses: Tensor, mask: Tensor, weights: Tensor) -> Tensor:
     """Equation 9: the mean of L [K, B] under the terminal mask M and the weights omega [B].
 
-    As in SPR's code, omega's largest value is 1, not its sum, and lambda is 0 unless K is. Gamma is
-    --ssl-weight.
+    As in SPR's code, omega is scaled so that its largest value is 1. The equation's gamma (not
+    the discount) is --ssl-weight. SPR gives k = 0 no weight, so Agent.ssl_loss leaves it out.
     """
     return (losses * mask * weights).mean()
 
@@ -413,21 +426,21 @@ def off_diagonal_squares(matrix: Tensor) -> Tensor:
 # --- Two more families, which the paper does not try ---
 
 TEMPERATURE = 0.1  # of InfoNCE; the value is ours
-SIGREG_LAMBDA = 0.02  # the statistic's share of the loss; these three are LeJEPA's
-DIRECTIONS = 256  # drawn anew in each update
-KNOTS = 17  # of the integral, from t = 0 to 3
+SIGREG_LAMBDA = 0.02  # the weight of the test of normality. These three values are LeJEPA's
+DIRECTIONS = 256  # random directions to project onto, drawn anew in each update
+KNOTS = 17  # points at which the integral is evaluated, from t = 0 to 3
 
 
 def infonce_loss(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
     """Each prediction must pick its own target from the batch's (van den Oord et al., 2018)."""
     logits = F.normalize(z_a, dim=-1) @ F.normalize(z_b, dim=-1).mT / TEMPERATURE  # [..., B, B]
-    logits = logits - 1e9 * (1 - mask[..., None, :])  # a masked target is no negative either
+    logits = logits - 1e9 * (1 - mask[..., None, :])  # masked targets are not used as negatives
     own = logits.log_softmax(dim=-1).diagonal(dim1=-2, dim2=-1)
     return -(own * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
 
 def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
-    """How unlike a standard normal z is along P directions [D, P], by characteristic functions."""
+    """The Epps-Pulley test: how far z's projections onto directions [D, P] are from N(0, 1)."""
     t = torch.linspace(0, 3, KNOTS, device=z.device)
     normal = torch.exp(-t.square() / 2)  # its characteristic function, and the integral's weight
     angles = (z @ F.normalize(directions, dim=0))[..., None] * t  # [..., B, P, KNOTS]
@@ -441,7 +454,7 @@ def epps_pulley(z: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
 
 def sigreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, directions: Tensor) -> Tensor:
     """LeJEPA (Balestriero and LeCun, 2025): the views agree, and each is normally distributed."""
-    invariance = invariance_term(z_a, z_b, mask) / 4  # their distance from their own mean
+    invariance = invariance_term(z_a, z_b, mask) / 4  # each is half as far from their midpoint
     statistic = (epps_pulley(z_a, mask, directions) + epps_pulley(z_b, mask, directions)) / 2
     return (1 - SIGREG_LAMBDA) * invariance + SIGREG_LAMBDA * statistic
 
@@ -636,13 +649,13 @@ class ReplayBuffer(nn.Module):
         self.next_row += 1
 
     def draw(self, batch_size: int) -> Tensor:
-        """Rows in proportion to priority. In float32, rounding could land on an empty one."""
+        """Draws rows in proportion to priority. In float32, rounding could pick a row of 0."""
         total = self.priorities.cumsum(dim=0, dtype=torch.float64)
         points = total[-1] * torch.rand(batch_size, dtype=total.dtype, device=total.device)
         return torch.searchsorted(total, points, right=True).clamp(max=len(total) - 1)
 
     def prioritise(self, rows: Tensor, priorities: Tensor) -> None:
-        """A row drawn twice takes the larger. Plain assignment would be a race on a GPU."""
+        """A row drawn twice gets its larger priority. On a GPU, assigning would be a race."""
         self.priorities.scatter_reduce_(0, rows, priorities, "amax", include_self=False)
         self.max_priority.clamp_(min=priorities.max())
 
@@ -697,7 +710,7 @@ class ReplayBuffer(nn.Module):
         On a CPU this is twice as fast as unfold, and channels last speeds up the convolutions.
         """
         side = self.frames.shape[-1]
-        places = self.frames.numel() - (84 - 1) * (side + 1)  # the last one ends at the last byte
+        places = self.frames.numel() - (84 - 1) * (side + 1)  # the windows that fit in the buffer
         crops = self.frames.as_strided((places, 84, 84), (1, side, 1))
         corners = (stacks * side + shifts[:, :1]) * side + shifts[:, 1:]  # [N, STACK]
         pixels = crops.index_select(0, corners.flatten()).unflatten(0, corners.shape)
@@ -772,7 +785,7 @@ class Agent(nn.Module):
 
     def rl_loss(self, embedding: Tensor, replay: ReplayBuffer, batch: Batch) -> Tensor:
         """Each sample's cross-entropy to the n-step, double-Q target."""
-        with torch.no_grad():  # on one view, the online network picks and the target values
+        with torch.no_grad():  # the online network picks the next action; the target values it
             next_obs = augment(replay, batch.next_stacks)
             best = greedy(self.online(next_obs), self.atoms)
             next_p = of_action(self.target(next_obs), best).exp()
@@ -787,14 +800,14 @@ class Agent(nn.Module):
 
         # 1. Choose the steps that count. BYOL gives k = 0 no weight.
         first = 1 if variant.objective == "byol" else 0
-        mask = batch.mask[first:]  # [k, B]
+        mask = batch.mask[first:]  # [T, B]
         if not variant.masked:
             mask = torch.ones_like(mask)
 
         # 2. Predict, and have the target network embed a fresh view of each observation.
-        predicted = self.predictor(z[first:])  # [k, B, D]
+        predicted = self.predictor(z[first:])  # [T, B, D]
         observed = self.target.project(self.target.encoder(augment(replay, batch.stacks[first:])))
-        observed = observed.unflatten(0, mask.shape)  # [k, B, D]
+        observed = observed.unflatten(0, mask.shape)  # [T, B, D]
 
         # 3. Compare them. A new objective gets its branch here, and may add to `logged`.
         if variant.objective == "byol":
@@ -857,7 +870,7 @@ class Agent(nn.Module):
         return metrics | {"charts/n_step": n, "charts/gamma": gamma}
 
     def reset(self) -> None:
-        """Everything changes in place, so the captured update goes on as it is."""
+        """Everything changes in place, so the CUDA graph of the update stays valid."""
         shrink = AGENTS[self.args.agent].shrink
         self.online.reset(shrink)
         self.target.reset(shrink)  # from its own weights, and with a draw of its own
@@ -913,6 +926,7 @@ def main(args: Args | None = None) -> None:
             epsilon = exploration(step, args.learning_starts)
             if coins[step] < epsilon:
                 action = int(random_actions[step])
+            # experience is (frame, action, reward, done). episode is {} until a game is over.
             experience, episode = game.step(action)
             add(*experience)
 
@@ -922,8 +936,8 @@ def main(args: Args | None = None) -> None:
                 run.log({"charts/epsilon": epsilon})
             if run.every(100) and losses:
                 run.log(losses | replay_metrics(agent, replay))
-            if run.every(250) and losses:
-                with torch.random.fork_rng([device] if run.gpu else []):  # training's draws stay
+            if run.every(250) and losses:  # fork_rng keeps this from changing training's draws
+                with torch.random.fork_rng([device] if run.gpu else []):
                     run.log(gradients())
             if run.every(10_000):  # as in Figures 4 to 6 of Cagatan and Akgun
                 run.log(diagnose(agent.online, replay, args.dormant_threshold))
@@ -970,7 +984,7 @@ def make_eval_envs(env_id: str, count: int, **options: Any) -> gym.vector.Vector
 
 
 class Game:
-    """Play as the learner sees it: a lost life ends the return and the stack, but not the game.
+    """The game as training sees it: a lost life is terminal and clears the stack; play continues.
 
     The seed and the actions determine every frame, so a checkpoint stores those and no frames.
     """
@@ -1016,11 +1030,11 @@ class Game:
         """Repeats the steps of a state_dict."""
         yield from map(self.step, progress(state["actions"].tolist(), "playing back", leave=False))
         if self.checksum != state["checksum"]:
-            sys.exit("error: the saved actions give other frames; use the ale-py that made them")
+            sys.exit("error: the saved actions now give other frames; use the same ale-py version")
 
 
 def resume(run: "Run", agent: Agent, game: Game, replay: ReplayBuffer, add: Callable) -> None:
-    """Takes up what the run folder holds, if anything."""
+    """Loads the checkpoint or the finished model in the run folder, if there is one."""
     if run.finished:
         agent.online.load_state_dict(run.saved["weights"])
     elif run.saved:
@@ -1085,7 +1099,7 @@ def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[st
 def evaluate_midway(agent: Agent, run: "Run") -> None:
     """If a signal interrupts the evaluation, the resumed run repeats it."""
     run.evaluation_pending = True
-    with suppress(SystemExit):  # Run.steps exits again, once it has saved
+    with suppress(SystemExit):  # a signal raises this; Run.steps then saves, and exits
         run.mid_step = False
         if not run.signal:
             run.log({"eval/episodic_return": np.mean(evaluate(agent, run.args)["returns"])})
@@ -1190,16 +1204,16 @@ FREE_FLAGS = r"run_dir|cuda|cudagraphs|compile|torch_deterministic|checkpoint_ev
 FREE_FLAGS += r"|eval_\w+|capture_video|dormant_threshold"
 
 
-def saved_weight(run_dir: Path | None) -> float | None:
-    """A resumed run keeps the --ssl-weight that it began with, even if the default has changed."""
+def saved_flags(run_dir: Path | None) -> dict[str, Any]:
+    """The flags of the run in that folder, or {} if there is none yet."""
     for name in "model.pt", "checkpoint.pt":
         if run_dir and os.path.exists(as_path(run_dir) / name):
-            return load(as_path(run_dir) / name).get("args", {}).get("ssl_weight")
-    return None
+            return load(as_path(run_dir) / name).get("args", {})
+    return {}
 
 
 def check_args(args: Args) -> None:
-    """Completes names and paths, and refuses what makes no sense. Other flags have no limits."""
+    """Completes names and paths, and refuses bad values. A flag not listed here is not checked."""
     args.env_id = f"{game_name(args.env_id)}NoFrameskip-v4"
     args.run_dir = as_path(args.run_dir)
     marks = {f"rr{args.replay_ratio}": args.replay_ratio != AGENTS[args.agent].replay_ratio}
@@ -1256,7 +1270,7 @@ def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> N
 
 
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks the device. A GPU that is there, or that the job has, must work."""
+    """Seeds torch, and picks the device. Exits if there should be a GPU, but it cannot be used."""
     torch.manual_seed(args.seed)
     granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
     driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
@@ -1276,7 +1290,7 @@ def set_up(args: Args) -> torch.device:
     torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
-    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and faulty for one query
+    torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and has bugs with one query
     torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
     return torch.device("cuda")
 
@@ -1337,7 +1351,7 @@ class Graphed:
                 self.outputs = self.function(*self.inputs)
             torch.cuda.current_stream().wait_stream(self.stream)
             return self.outputs
-        if self.calls == 4:  # capturing executes nothing, so this call is replayed too
+        if self.calls == 4:  # this call only records the graph, and the replay below runs it
             gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
             try:
@@ -1419,7 +1433,7 @@ def command(*more: str) -> str:
 def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
     """Refuses to resume with a flag that would change the result."""
     for name in sorted(saved_flags.keys() - flags.keys()):
-        say(f"warning: this run had {name}={saved_flags[name]}, a flag that the script has lost\n")
+        say(f"warning: this run had {name}={saved_flags[name]}, but that flag is gone\n")
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
@@ -1503,7 +1517,7 @@ class Run:
             torch.save(self.header | parts, file)
 
     def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
-        """Yields the remaining steps, each 1 less than self.step, and saves checkpoints between."""
+        """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
         for name, p in agent.named_parameters():
@@ -1521,7 +1535,8 @@ class Run:
                 self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
                 since = self.step, time.time()
             stopping = self.signal  # read once: a signal may come at any moment
-            compiles_next = self.args.compile and self.step == first_update  # and that may fail
+            # Compiling happens at the first update and may fail, so save just before it.
+            compiles_next = self.args.compile and self.step == first_update
             if stopping or compiles_next or self.every(self.args.checkpoint_every):
                 with writing(self.folder):
                     self.writer.flush()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from convert_encoder import find_encoder, load_foreign, named_tensors
 from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
@@ -38,13 +39,13 @@ def architecture(name: str, patch_size: int | None) -> tuple[str, Callable]:
 
 def read_encoder(path: Path, key: str | None) -> tuple[dict[str, Tensor], str, Callable]:
     """A file's weights, and their architecture."""
-    saved = probe.load_foreign(path)
+    saved = load_foreign(path)
     flags = saved["args"] if "script" in saved else {}
     if "dormant_threshold" not in flags:  # which only SPR and BBF have
-        weights, name, patch_size, _ = probe.read_encoder(path, key, verbose=True)
+        weights, name, patch_size = find_encoder(path, key)
         return weights, *architecture(name, patch_size)
     prefix = "weights.encoder." if "weights" in saved else "agent.online.encoder."  # a checkpoint's
-    tensors = probe.named_tensors(saved)
+    tensors = named_tensors(saved)
     weights = {name.removeprefix(prefix): x for name, x in tensors if name.startswith(prefix)}
     if "agent" not in flags:
         return weights, "spr", spr.Encoder

@@ -1,5 +1,6 @@
 """Measures an encoder for analyze.py. Features are [N, F]."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import linear_probe as probe
-import tov_vicreg_pretrain as pretrain
 from analyzing.inputs import Frames, frames_taken
 
 PICTURED = 4  # frames in the figure of attention
@@ -100,6 +100,24 @@ def encode(encoder: nn.Module, stacks: Tensor) -> tuple[Tensor, list[float]]:
     return torch.cat(features), np.sum(shares, axis=0).tolist()
 
 
+def class_attention(vit: Any, obs: Tensor) -> Tensor:
+    """The class token's attention to each patch in the last block: [B, heads, patches]."""
+    q, k, _ = vit.blocks[-1].qkv(vit.tokens(obs))
+    scores = q[:, :, :1] @ k.mT / math.sqrt(q.shape[-1])
+    return scores.softmax(dim=3)[:, :, 0, 1:]
+
+
+def attention_maps(vit: Any, obs: Tensor) -> Tensor:
+    """That attention as pictures [B, heads, 84, 84], from 0 at a map's least to 1 at its most."""
+    attention = class_attention(vit, obs)
+    attention = attention - attention.amin(dim=2, keepdim=True)  # it is often nearly uniform
+    attention = attention / attention.amax(dim=2, keepdim=True).clamp(min=1e-12)
+    patch = vit.patch_embed["proj"].stride[0]
+    maps = attention.unflatten(2, (84 // patch, -1))
+    unseen = 84 % patch  # the last rows and columns fill no patch
+    return F.pad(F.interpolate(maps, scale_factor=patch), (0, unseen, 0, unseen))
+
+
 def pictured(frames: Frames) -> Tensor:
     return frames.samples[np.linspace(0, len(frames.samples) - 1, PICTURED + 2, dtype=int)[1:-1]]
 
@@ -113,8 +131,8 @@ def analyse(name: str, encoder: nn.Module, frames: Frames) -> Analysis:
     spread = None
     if isinstance(encoder, probe.ViT):
         obs = pictured(frames)[:, -probe.STACK :].to(encoder.cls_token.device) / 255
-        attention = pretrain.attention_maps(encoder, obs).cpu().numpy()
-        spread = attention_spread(pretrain.class_attention(encoder, obs))
+        attention = attention_maps(encoder, obs).cpu().numpy()
+        spread = attention_spread(class_attention(encoder, obs))
     return Analysis(
         name=name,
         spectrum=spectrum.numpy(),

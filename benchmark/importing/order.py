@@ -11,13 +11,18 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NoReturn
 
-EPISODE_WORDS = "ep|episode|demo|traj|trajectory|rollout|game|run|take|seed|env|cam|camera|view"
+EPISODE_WORDS = (
+    "eps?|episode|demo|traj(ectory)?|rollout|trial|game|run|take|seed|env|cam(era)?|view"
+)
+LABELS = (  # parts of a name that say nothing about order: an Atari action, a score, ...
+    r"[\W_](?:NOOP|FIRE|UP|DOWN|LEFT|RIGHT)+$|(?<=\d)[\W_](?:action|reward|score|lives)_?-?[\d.]+"
+)
 DATE = r"(?:19|20)\d\d\D?[01]\d\D?[0-3]\d"
-CLOCK = rf"{DATE}\D{{0,4}}[0-2]\d\D?\d\d\D?\d\d|[0-2]\d[-.:][0-5]\d[-.:][0-5]\d"
+CLOCK = rf"{DATE}\D{{0,4}}[0-2]\d\D?\d\d\D?\d\d|[0-2]\d[-.:h][0-5]\d[-.:m][0-5]\d"
 NUMBER = re.compile(  # its whole part, and then its fraction if it has one
-    rf"({CLOCK})(?:[\W_]?(?:frame_?)?(\d+))?(?!\d|.*[AP]M)"  # 2024-01-31_12-00-59.250
-    r"|(\d{10}(?=_\d)|\d+(?=_\d{9}(?!\d)))_(\d+)"  # SECONDS_NANOSECONDS
-    r"|((?:(?<![^\W_])-)?\d+)(?:\.(\d+))?"  # 7.05; t_-6 is negative, and t-6 is not
+    rf"(?i)({CLOCK})(?:\D(?:frame_?|step_?)?(\d+))?(?!\d|.*[ap]m\b)"  # 2024-01-31_12-00-59.250
+    r"|(\d{10}(?=[_-]\d)|\d+(?=[_-]\d{9}(?!\d)))[_-](\d+)"  # SECONDS_NANOSECONDS
+    r"|((?:(?<![^_=])-)?\d+)(?:\.(\d+))?"  # 7.05; t_-6 is negative, and t-6 is not
 )
 Digits = tuple[str, str]  # a number's whole part and fraction
 
@@ -30,12 +35,13 @@ def refuse(files: list[Path], why: str) -> NoReturn:
 
 
 def parse(file: Path) -> tuple[list[str], list[Digits]]:
-    """The text before each number, and the numbers. ep1_t2.5 gives ep, _t and (1, ), (2, 5)."""
+    """The words, and the numbers between them: ep1_t2.5 has ep, _t and (1, ), (2, 5)."""
+    stem = re.sub(LABELS, "", file.stem)
     numbers = []
-    for found in NUMBER.finditer(file.stem):
+    for found in NUMBER.finditer(stem):
         whole, fraction, *_ = [*filter(None, found.groups()), ""]
         numbers.append((re.sub(r"(?<=.)\D", "", whole), fraction))
-    return NUMBER.split(file.stem)[:: NUMBER.groups + 1][:-1], numbers
+    return NUMBER.split(stem)[:: NUMBER.groups + 1], numbers
 
 
 def readings(numbers: list[Digits]) -> list[list]:
@@ -55,19 +61,29 @@ def readings(numbers: list[Digits]) -> list[list]:
     return [decimals, counts]
 
 
-def in_order(files: list[Path], words: list[str], columns: list[list[Digits]]) -> list[Path]:
-    """One episode, by its first number that varies. No other number may tell another story."""
-    varying = [(word, x) for word, x in zip(words, columns, strict=True) if len(set(x)) > 1]
+def may_run_otherwise(numbers: list[Digits]) -> bool:
+    """True if every minus sign could be a hyphen, or if a clock or counter may have begun again."""
+    wholes = sorted({int(whole) for whole, _ in numbers})
+    cycle = {4: 10_000, 6: 24_00_00}.get(min(len(whole) for whole, _ in numbers), 0)
+    largest_gap = max((b - a for a, b in itertools.pairwise(wholes)), default=0)
+    wraps = 0 < cycle - wholes[-1] + wholes[0] < largest_gap and wholes[-1] < cycle
+    return wraps or all(whole.startswith("-") for whole, _ in numbers)
+
+
+def in_order(files: list[Path], columns: list[list[Digits]]) -> list[Path]:
+    """One episode. Every number that varies must be each image's own, and give the same order."""
     order: list[Path] = []
-    for word, column in varying or [("", [("0", "")] * len(files))]:
+    for column in [x for x in columns if len(set(x)) > 1] or [[("0", "")] * len(files)]:
         for times in readings(column):
             ranked = sorted(zip(times, files, strict=True))
-            ties = [[a, b] for (x, a), (y, b) in itertools.pairwise(ranked) if x == y]
-            if ties and not (order and re.search(r"[^\W_]", word)):  # but 7_score0 may repeat
-                refuse(ties[0], "share a number, so the names do not settle the order and episodes")
+            for (time, file), (next_time, following) in itertools.pairwise(ranked):
+                if time == next_time:
+                    refuse([file, following], "share a number, which leaves the order unclear")
+            if may_run_otherwise(column):
+                refuse([ranked[0][1], ranked[-1][1]], "could come in either order")
             order = order or [file for _, file in ranked]
             for file, (_, other) in zip(order, ranked, strict=True):
-                if file != other and not ties:
+                if file != other:
                     refuse([file, other], "could come in either order")
     return order
 
@@ -75,25 +91,22 @@ def in_order(files: list[Path], words: list[str], columns: list[list[Digits]]) -
 def episodes_of(files: list[Path]) -> dict[str, list[Path]]:
     """Each episode's images in order, under a name such as ep3."""
     parsed = {file: parse(file) for file in files}
-    words, numbers = parsed[files[0]]
-    is_episode = [
-        bool(re.search(rf"(?i)(?<![a-z])({EPISODE_WORDS})[\W_]?$", word)) and len(whole) < 10
-        for word, (whole, _) in zip(words, numbers, strict=True)
+    words, first_numbers = parsed[files[0]]
+    marked = [  # the places of the episodes' numbers. A long one, as in cam_120058, is a time
+        i
+        for i, (whole, _) in enumerate(first_numbers)
+        if re.search(rf"(?i)(?<![a-z])({EPISODE_WORDS})[\W_]?$", words[i]) and int(whole) < 10_000
     ]
-    if is_episode == [True]:  # in run_0001.png, the only number is the time
-        is_episode = [False]
     episodes: dict[str, list[Path]] = {}
-    for file, (own_words, own) in parsed.items():
-        if own_words != words:  # a word after the last number, such as the action, may change
+    for file, (own_words, numbers) in parsed.items():
+        if own_words != words:
             refuse([files[0], file], "are named in different ways")
-        marks = [word + ".".join(x).rstrip(".") for word, x in zip(words, own, strict=True)]
-        episodes.setdefault("".join(itertools.compress(marks, is_episode)), []).append(file)
+        if any(numbers[i][1] and numbers[i][0] != first_numbers[i][0] for i in marked):
+            refuse([files[0], file], "could be of one episode or of two")  # as in ep1.0000
+        name = "".join(words[i] + numbers[i][0] for i in marked)
+        episodes.setdefault(name if len(numbers) > 1 else "", []).append(file)  # run_7 is a time
 
     for name, images in episodes.items():
-        columns = [[parsed[file][1][i] for file in images] for i in range(len(words))]
-        for column in columns:  # a clock with no date begins again at midnight
-            hours = {whole[:2]: file for (whole, _), file in zip(column, images, strict=True)}
-            if {"23", "00"} <= hours.keys() and re.search(r"(?<!\d)23[-.:]", hours["23"].stem):
-                refuse([hours["23"], hours["00"]], "could come in either order")
-        episodes[name] = in_order(images, words, columns) if len(images) > 1 else images
+        columns = [[parsed[file][1][i] for file in images] for i in range(len(first_numbers))]
+        episodes[name] = in_order(images, columns)
     return episodes

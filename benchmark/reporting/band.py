@@ -44,12 +44,14 @@ def band_at(game: str, step: int) -> Band | None:
     return Band(*(round(float(np.interp(step, STEPS, scores)), 1) for scores in band))
 
 
-def draw_band(ax: Any, game: str) -> dict[str, Any]:
-    """Returns the legend's entries."""
+def draw_band(ax: Any, game: str, last_step: int = WHOLE_RUN) -> dict[str, Any]:
+    """Draws it a little past the last step, to keep a short run legible. Returns the legend."""
     if (band := band_of(game)) is None:
         return {}
-    area = ax.fill_between(STEPS, band.low, band.high, color="0.9", linewidth=0, zorder=0)
-    (line,) = ax.plot(STEPS, band.median, color="0.55", linewidth=1, zorder=1)
+    shown = max(sum(step <= last_step for step in STEPS) + 1, 2)
+    steps, low, middle, high = (values[:shown] for values in (STEPS, *band))
+    area = ax.fill_between(steps, low, high, color="0.9", linewidth=0, zorder=0)
+    (line,) = ax.plot(steps, middle, color="0.55", linewidth=1, zorder=1)
     return {"SPR's published evaluations, 5% to 95%": area, "their median": line}
 
 

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import clevercsv
 
-from reporting.games import spelling
-
 WANTED = (
     "The report wants each run's final raw score, as JSON {game: [score per run]}, or as CSV with"
     " a header such as method,game,seed,steps,score or game,seed 1,seed 2"
 )
 
-# What a column may be called, in lower case and without spaces or signs.
+# What a column may be called, in lower case, and without signs except those between two numbers.
 SCORE = "(game|final|eval|mean|average|avg|raw|episode|episodic)*(score|return|reward)s?"
 RUN = "(seed|run|trial)"
 DERIVED = "((human)?normali[sz]ed|hns|std|stdev|stddev|sem|stderr|error)"
@@ -52,7 +50,7 @@ def curves(column: str) -> str:
 def named(header: list[str], *roles: str) -> list[int]:
     """The places of the columns that have one of these roles."""
     pattern = "|".join(f"(?:{COLUMNS[role]})" for role in roles)
-    plain = [re.sub(r"[\W_]", "", name.lower()) for name in header]
+    plain = [re.sub(r"(?<!\d)[\W_]|[\W_](?![\W_]*\d)", "", name.lower()) for name in header]
     return [i for i, name in enumerate(plain) if re.fullmatch(pattern, name)]
 
 
@@ -68,7 +66,7 @@ def header_and_rows(path: Path) -> tuple[list[str], list[list[str]]]:
         raise ValueError(f"no column names the game or task; it begins {rows[:1]!r:.80}. {WANTED}")
     header, *body = rows[top:]
     for row in rows[:top]:
-        if len(row) == len(header) and any(row[1:]):
+        if len(row) == len(header) and sum(map(bool, row[1:])) > 1:
             raise ValueError(f"it has a second header row, {row}; give a method column. {WANTED}")
     if not body:
         raise ValueError("it has a header and no scores")
@@ -79,10 +77,15 @@ def header_and_rows(path: Path) -> tuple[list[str], list[list[str]]]:
     return header, body
 
 
-def counts_rows(header: list[str], values: list[str]) -> bool:
-    """Joined tables each count from 0. Only seeds can show that they do not hold other methods."""
-    are_small = all(x.isdecimal() and int(x) <= len(values) for x in values)
-    return are_small and (len(set(values)) == len(values) or bool(named(header, "seed", "run")))
+def counts_rows(header: list[str], place: int, values: list[str]) -> bool:
+    """A filtered table skips numbers, and joined tables repeat them. Those need seeds too."""
+    if not all(x.isdecimal() for x in values):
+        return False
+    are_small = max(map(int, values)) <= len(values)
+    are_distinct = len(set(values)) == len(values)
+    if named(header, "seed", "run"):
+        return are_small or (are_distinct and header[place].lower() != "index")
+    return are_small and are_distinct
 
 
 def check_columns(header: list[str], rows: list[list[str]]) -> list[int]:
@@ -93,9 +96,13 @@ def check_columns(header: list[str], rows: list[list[str]]) -> list[int]:
     for i, name in enumerate(header):
         values = [row[i] for row in rows]
         if i in named(header, "row number"):  # as pandas writes it, in front of the data
-            fits = not any(values) or (i < named(header, "game")[0] and counts_rows(header, values))
+            fits = not any(values) or (
+                i < named(header, "game")[0] and counts_rows(header, i, values)
+            )
         elif i in named(header, "seed"):
             fits = i in known and all(re.fullmatch(rf"(?i){RUN}?\W?_?\d+(\.0)?", x) for x in values)
+        elif i in named(header, "derived"):
+            fits = all(re.fullmatch(r"(?i)[-+\d.,e%\s\N{MINUS SIGN}]*|nan", x) for x in values)
         else:
             fits = i in known
         if not fits:
@@ -107,10 +114,10 @@ def check_columns(header: list[str], rows: list[list[str]]) -> list[int]:
             )
 
     scores = runs or named(header, "score")
-    counts = [len(named(header, role)) for role in ("game", "budget")]
+    counts = [len(named(header, role)) for role in ("game", "seed", "budget")]
     if not scores or max(counts) > 1 or (len(scores) > 1 and not runs):
         raise ValueError(f"its columns are {', '.join(filter(None, header))}. {WANTED}")
-    if len({header[i] for i in runs}) < len(runs):
+    if len({re.sub(r"\D", "", header[i]) for i in runs}) < len(runs):
         raise ValueError(f"its columns {', '.join(header)} name a run twice. {WANTED}")
     return scores
 
@@ -151,7 +158,10 @@ def budget_of(header: list[str], rows: list[list[str]]) -> tuple[int | None, boo
         if min(ends) < 0.9 * max(ends):
             span = f"{header[i]} {min(ends):,} to {max(ends):,}"
             raise ValueError(f"its runs end at {span}; keep one budget")
-        return max(ends), "frame" in f"{header[i]} {rows[0][i]}".lower()
+        in_frames = {"frame" in f"{header[i]} {row[i]}".lower() for row in rows}
+        if len(in_frames) > 1:
+            raise ValueError(f"its column {header[i]!r} has both steps and frames; keep one unit")
+        return max(ends), in_frames.pop()
     return None, False
 
 
@@ -164,7 +174,7 @@ def read_csv(path: Path) -> dict[str, Scores]:
     first_spelt: dict[str, str] = {}
     methods: dict[str, dict[str, list[list[str]]]] = {}  # the rows, by method and then by game
     for row in rows:
-        row[game] = first_spelt.setdefault(spelling(row[game]), row[game])
+        row[game] = first_spelt.setdefault(row[game].lower(), row[game])
         name = " ".join(row[i] for i in method)
         methods.setdefault(name, {}).setdefault(row[game], []).append(row)
 
@@ -183,11 +193,11 @@ def read_csv(path: Path) -> dict[str, Scores]:
 
 def as_numbers(cells: list[tuple[list[str], str]]) -> list[float]:
     """All with a decimal point or all with a decimal comma, and perhaps marks at the thousands."""
-    texts = [re.sub(r"[\s']", "", text).replace("\N{MINUS SIGN}", "-") for _, text in cells]
+    texts = [re.sub(r"[^\S ]|'", "", text).replace("\N{MINUS SIGN}", "-") for _, text in cells]
     readings: list[list[float]] = []
     misfits = []
     for point, mark in ".,", ",.":
-        whole = rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+|\d+"
+        whole = rf"[1-9]\d{{0,2}}(\{mark}\d{{3}}|(\{mark}\d{{3}})+(?=\{point}))|\d+"
         number = rf"[-+]?(({whole})(\{point}\d*)?|\{point}\d+)([eE][-+]?\d+)?"
         if misfit := [i for i, text in enumerate(texts) if not re.fullmatch(number, text)]:
             misfits.append(misfit)

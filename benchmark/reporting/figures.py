@@ -14,7 +14,8 @@ SCORE = {"atari": "Human-normalised score", "dmc": "Max-normalised score"}
 
 
 def draw_intervals(methods: list[Method], estimates: list[Estimate], to: Canvas) -> None:
-    figure, axes = panels(4, 4, (2.1, 0.2 + 0.3 * len(methods)), sharey=True)
+    columns = 2 if to.size and to.size[0] < 5 else 4  # a paper's column has room for two
+    figure, axes = panels(4, columns, (2.1, 0.2 + 0.3 * len(methods)), sharey=True)
     figure.set_figwidth(8.4 + 0.08 * max(len(method.shown) for method in methods))
     for k, ax in enumerate(axes):
         for i, (value, low, high) in enumerate(estimates):

@@ -32,6 +32,8 @@ def score_files(folder: Path, names: list[str]) -> Iterator[Path]:
     for file in (folder / name for name in names if not name.startswith((".", "~"))):
         if file.name.lower().removesuffix(".gz").endswith(SUFFIXES):
             yield file
+        elif file.suffix.lower() in (".xlsx", ".xls", ".ods", ".jsonl"):
+            print(f"warning: {file} is not read; save it as CSV", file=sys.stderr)
         elif file.is_symlink() and not file.exists():
             print(f"warning: {file} links to nothing, and is left out", file=sys.stderr)
 
@@ -56,8 +58,9 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
         sys.exit(f"error: there is no run or score file under {root}")
     if not (unfinished or any(map(is_a_runs, results))):
         return scores, []
+    results_found = set(results)
     for file in scores:
-        if file.parent == root and root / "results.json" not in results:
+        if file.with_name("results.json") not in results_found:
             print(f"warning: {file} lies among runs, and is read only if named", file=sys.stderr)
     return results, unfinished
 

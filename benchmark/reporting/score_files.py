@@ -8,14 +8,14 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from reporting.csv_files import WANTED, Scores, curves, named, read_csv
+from reporting.csv_files import WANTED, Scores, named, read_csv
 from reporting.games import ATARI, RANDOM_AND_HUMAN, WHOLE_RUN, game_of, is_task
 from reporting.methods import Method, numbers
 
 SUFFIXES = (".json", ".csv", ".tsv")
 SUMMARY = (  # a row's name that is no game
-    r"(?i)(?<![a-z])(mean|median|iqm|average|avg|total|overall|all|sum|std|sd|sem|min|max|best|gap"
-    r"|(super)?human|hns)(?![a-z])"
+    r"(?i)(?<![a-z])((geo)?mean|median|iqm|average|avg|total|overall|all|sum|std|sd|sem|min|max|best"
+    r"|gap|(super)?human|hns)(?![a-z])"
 )
 
 
@@ -34,10 +34,7 @@ def read_file(path: Path) -> dict[str, Scores]:
         return {"": Scores(contents)}
     if not (isinstance(contents, list) and contents and isinstance(contents[0], dict)):
         raise ValueError(f"it holds {contents!r:.40}. {WANTED}")
-    keys = list(contents[0])
-    if steps := named(keys, "budget"):
-        raise ValueError(curves(keys[steps[0]]))
-    raise ValueError(f"it is a list of records with the keys {', '.join(keys)}. {WANTED}")
+    raise ValueError(f"it is a list of records with the keys {', '.join(contents[0])}. {WANTED}")
 
 
 def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -54,6 +51,8 @@ def read_scores(path: Path, contents: dict[str, Any]) -> Method:
         game = game_of(text)
         if game not in ATARI and not is_task(game) and re.search(SUMMARY, text):
             raise ValueError(f"{text!r} is a summary and not a game; leave it out")
+        if named([text], "seed", "budget"):
+            raise ValueError(f"{text!r} is not a game. {WANTED}")
         if game in scores:
             raise ValueError(f"it names {game} twice, the second time as {text!r}; name it once")
         try:
@@ -77,7 +76,7 @@ def read_scores(path: Path, contents: dict[str, Any]) -> Method:
 def set_budget(method: Method, budget: int | None, in_frames: bool) -> None:
     """An Atari step is four frames, and DMControl's papers call a control step a frame."""
     method.steps_known = budget is not None
-    if budget:
+    if budget is not None:
         steps = budget // 4 if in_frames and method.kind == "atari" else budget
         method.steps = WHOLE_RUN if 0.9 <= steps / WHOLE_RUN <= 1.1 else steps
 

@@ -27,7 +27,7 @@ EPISODES = 10  # that a training curve is averaged over
 AXES = {
     "charts/episodic_return": f"Training return, {EPISODES}-episode mean",
     "eval/episodic_return": "Evaluation return",
-    **{f"diagnostics/srank_{layer}": f"Effective rank: {layer}" for layer in LAYERS},
+    **{f"diagnostics/srank_{layer}": f"Rank (srank): {layer}" for layer in LAYERS},
     **{f"diagnostics/dormant_{layer}": f"Share of dormant units: {layer}" for layer in LAYERS},
 }
 
@@ -90,7 +90,7 @@ def use_log_scale(ax: Any, axis: str, values: np.ndarray) -> None:
 
 def draw_against_band(ax: Any, methods: list[Method], game: str) -> dict[str, Any]:
     """SPR's spread is of evaluations, so each finished run's is marked. Returns the legend."""
-    legend = draw_band(ax, game)
+    legend = draw_band(ax, game, max(method.steps for method in methods if game in method.runs))
     for i, method in enumerate(methods):
         if method.finished and game in method.runs:
             scores = method.scores[game]

@@ -15,27 +15,28 @@ INVERSE = "--ssl inverse"
 HEADS = {"inverse.weight", "inverse.bias", "offsets", "temperature"}
 # Beside the page's network, a vector and a 0-D parameter, which scale what the network reads.
 MORE_HEADS = """\
-        self.offsets = nn.Parameter(torch.tensor([0.25, 0.5]))
-        self.temperature = nn.Parameter(torch.tensor(0.75))
-        self.inverse.register_forward_pre_hook(
-            lambda _, x: (x[0] + self.offsets.sum()) / self.temperature
-        )
-        nn.init.constant_(self.inverse.bias, 0.125)
+            self.offsets = nn.Parameter(torch.tensor([0.25, 0.5]))
+            self.temperature = nn.Parameter(torch.tensor(0.75))
+            self.inverse.register_forward_pre_hook(
+                lambda _, x: (x[0] + self.offsets.sum()) / self.temperature
+            )
+            nn.init.constant_(self.inverse.bias, 0.125)
 """
 
 
 @pytest.fixture
 def follow(edit):
     def followed(name, before="        self.to(device)\n"):
-        def line(start):
-            (found,) = (x for x in example(start).splitlines() if x.endswith(name.upper()))
-            return f"        {found}\n"
+        def lines_for_the_script(start):
+            """The example's lines, less those that are marked for another script."""
+            lines = example(start, indent=8).splitlines(keepends=True)
+            return "".join(x for x in lines if "#" not in x or x.endswith(f"# {name.upper()}\n"))
 
         branch = example("elif objective" if name == "sac" else "if variant", indent=8)
         return edit(
             name,
-            ('    "none":  ', line('"inverse"')),
-            (before, line("self.inverse") + MORE_HEADS),
+            ('    "none":  ', lines_for_the_script('"inverse"')),
+            (before, lines_for_the_script("if VARIANTS") + MORE_HEADS),
             (LAST_BRANCH[name], branch),
         )
 
@@ -66,6 +67,15 @@ def test_a_head_keeps_its_first_values_trains_logs_resumes_and_is_saved(name, fo
     assert_same(train(name, INVERSE).agent.state_dict(), whole.agent.state_dict())
     saved = torch.load("run/model.pt", weights_only=True)
     assert_same(heads_of(saved["weights"]) if name == "sac" else saved["heads"], last)
+
+
+@three_scripts
+def test_the_baselines_keep_their_seeds_and_their_old_runs(name, follow):
+    original = train(name, folder="original").agent.state_dict()
+    interrupt(name)
+    follow(name)
+    assert_same(train(name, folder="fresh").agent.state_dict(), original)
+    assert_same(train(name).agent.state_dict(), original)
 
 
 @three_scripts

@@ -2,8 +2,11 @@
 
 import functools
 import importlib
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,11 +27,34 @@ PROGRAMS = {
 }
 
 
+def shell_blocks(page):
+    return re.findall(r"```bash\n(.*?)```", page, re.S)
+
+
+# Each script's page opens with a command that is run here just as it is written.
+QUICK = {name: shell_blocks(PAGES[f"{name}.md"])[0] for name in NAMES}
+(QUICK["pipeline"],) = (x for x in shell_blocks(PAGES["README.md"]) if "runs/quick" in x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.gl] if "dmc" in x else []) for x in QUICK]
+)
+def test_a_quick_command_as_it_is_written(name, monkeypatch):
+    for path in *ROOT.glob("*.py"), ROOT / "extras":
+        Path(path.name).symlink_to(path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    done = subprocess.run(["bash", "-ec", QUICK[name]], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    finished = [results(path.parent)["script"] for path in Path("runs").rglob("results.json")]
+    assert sorted(finished) == sorted(re.findall(r"(\w+)\.py", QUICK[name]))
+
+
 def commands():
     """Each file that follows `python` in a block of shell commands, with its flags."""
     found = set()
     for page in PAGES.values():
-        for block in re.findall(r"```bash\n(.*?)```", page, re.S):
+        for block in set(shell_blocks(page)) - set(QUICK.values()):
             for file, flags in re.findall(
                 r"python (\S+)\.py([^&#>\n]*)", block.replace("\\\n", "")
             ):
@@ -41,10 +67,15 @@ def users_files(toy_world):
     for game in "Breakout", "MsPacman":
         toys.write_data(Path("data", game), 1, **toys.moving_block(60))
     weights = probe.make_encoder("der", None)[0].state_dict()
-    for file in "runs/tov/encoder.pt", "runs/der/model.pt", "final_encoder.pth":
+    for file in (
+        "runs/tov/encoder.pt",
+        "runs/tov-nature/encoder.pt",
+        "runs/der/model.pt",
+        "final_encoder.pth",
+    ):
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         torch.save(weights, file)
-    torch.save({"teacher": weights}, "checkpoint.pth")
+    torch.save({"teacher": weights}, "state_dicts.pth")
 
 
 @pytest.mark.parametrize(("file", "flags"), [x for x in commands() if Path(x[0]).name in NAMES])

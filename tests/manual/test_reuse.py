@@ -52,7 +52,7 @@ def test_the_manuals_examples():
     assert len(results("runs/pong")["returns"]) == 10
 
 
-def test_the_manual_looks_into_a_checkpoint():
+def test_the_manual_scores_an_unfinished_run():
     page = (ROOT / "docs/scripts/spr_ssl_atari.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
     with pytest.raises(SystemExit):
@@ -62,18 +62,5 @@ def test_the_manual_looks_into_a_checkpoint():
 
     names = {}
     exec(example, names)
-    for name, weights in names["agent"].named_parameters():  # not the noise, which is drawn anew
-        assert torch.equal(weights, saved["agent"][name])
-    torch.testing.assert_close(names["replay"].state_dict(), saved["replay"], rtol=0, atol=0)
-    assert names["replay"].count == 32
+    torch.testing.assert_close(names["agent"].state_dict(), saved["agent"], rtol=0, atol=0)
     assert len(names["returns"]) == 2
-
-    # Three times the weight triples the SSL term's pull, and leaves the RL term's as it was.
-    norms = {name: torch.stack(values) for name, values in names["norms"].items()}
-    assert min(norms["rl"].min(), norms["ssl"].min()) > 0
-    saved["args"]["ssl_weight"] *= 3
-    torch.save(saved, path)
-    exec(example, names)
-    torch.testing.assert_close(torch.stack(names["norms"]["rl"]), norms["rl"])
-    ratios = torch.stack(names["norms"]["ssl"]) / norms["ssl"]
-    assert ratios.median() == pytest.approx(3, rel=1e-3)

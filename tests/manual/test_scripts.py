@@ -8,8 +8,12 @@ import sys
 import tomllib
 from pathlib import Path
 
+import analyze
 import copy_shared
 import pytest
+import report
+import sweep
+import tyro
 from short_runs import ROOT, SCRIPTS
 
 SOURCES = {name: Path(script.__file__).read_text() for name, script in SCRIPTS.items()}
@@ -56,6 +60,14 @@ def test_every_definition_and_flag_is_used(name):
     assert copy_shared.places(SOURCES[name]).keys() <= used
     flags = {field.name for field in dataclasses.fields(SCRIPTS[name].Args)}
     assert flags <= {n.attr for n in read if isinstance(n, ast.Attribute)}
+
+
+@pytest.mark.parametrize("module", [*SCRIPTS.values(), analyze, report, sweep])
+def test_help_shows_no_empty_default(module, capsys):
+    with pytest.raises(SystemExit):
+        tyro.cli(module.Args, args=["--help"])
+    shown = re.sub(r"[\s│]", "", capsys.readouterr().out)
+    assert "--help" in shown and "(default:)" not in shown
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -1,9 +1,11 @@
 """The encoders against the authors' code, loading them, and Rainbow's use of them."""
 
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from convert_encoder import find_encoder
 from reference_values import cases, fill, match, read
 from short_runs import SMALL_VIT, flatten, rainbow, results, train
 
@@ -69,13 +71,16 @@ def test_resnet_initialisation():
         ("nature", None, "nature"),
     ],
 )
-def test_a_bare_state_dict_needs_no_other_flag(name, patch, label):
+def test_a_bare_state_dict_needs_no_other_flag(name, patch, label, monkeypatch):
     weights = rainbow.make_encoder(name, patch)[0].state_dict()
     torch.save(weights, "final_encoder.pth")
     args = rainbow.Args(pretrained=Path("final_encoder.pth"))
     assert (args.encoder, args.patch_size) == (name, patch)
     assert args.exp_name == f"rainbow-{label}-final_encoder"
-    agent = rainbow.Agent(args, 4, CPU)
+    monkeypatch.setattr(rainbow.Run, "steps", lambda _, __, agent, **___: sys.exit(agent))
+    with pytest.raises(SystemExit) as started:
+        rainbow.main(args)
+    agent = started.value.code
     for network in agent.online, agent.target:
         torch.testing.assert_close(network.encoder.state_dict(), weights, rtol=0, atol=0)
 
@@ -83,9 +88,9 @@ def test_a_bare_state_dict_needs_no_other_flag(name, patch, label):
 def test_loading_is_strict():
     path, weights = Path("encoder.pt"), rainbow.ViT(12).state_dict()
     torch.save(weights, path)
-    with pytest.raises(ValueError, match=r"encoder\.pt holds --encoder vit --patch-size 12"):
+    with pytest.raises(SystemExit, match=r"encoder\.pt holds --encoder vit --patch-size 12"):
         rainbow.Args(pretrained=path, patch_size=8)
-    with pytest.raises(ValueError, match=r"encoder\.pt holds --encoder vit"):
+    with pytest.raises(SystemExit, match=r"encoder\.pt holds --encoder vit"):
         rainbow.Args(pretrained=path, encoder="resnet")
     for key, changed in {
         "norm.bias": {k: v for k, v in weights.items() if k != "norm.bias"},
@@ -94,13 +99,15 @@ def test_loading_is_strict():
         "cls_token": weights | {"cls_token": torch.ones(1, 1, 384)},
     }.items():
         torch.save(changed, path)
-        with pytest.raises(ValueError, match=f"for vit, {key} is"):
+        with pytest.raises(SystemExit, match="is not exactly one of our encoders"):
             rainbow.Args(pretrained=path)
+        with pytest.raises(ValueError, match=f"for vit, {key} is"):
+            find_encoder(path)
     torch.save(weights | {"norm.bias": torch.full([192], torch.nan)}, path)
-    with pytest.raises(ValueError, match="not finite"):
+    with pytest.raises(SystemExit, match="not finite"):
         rainbow.Args(pretrained=path)
     torch.save({"epoch": 3, "weights": [1, 2]}, path)
-    with pytest.raises(ValueError, match="fits no encoder"):
+    with pytest.raises(SystemExit, match="is not exactly one"):
         rainbow.Args(pretrained=path)
 
 

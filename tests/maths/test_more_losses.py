@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from reference_values import cases, match, read
-from short_runs import SCRIPTS, curve, spr, train
+from short_runs import SCRIPTS, curve, spr
 from spies import Spy, all_differ
 
 
@@ -42,8 +42,9 @@ def test_a_standard_normal_sample_has_a_statistic_of_about_1():
 @pytest.mark.parametrize("name", ["spr", "bbf", "sac"])
 @pytest.mark.parametrize("ssl", ["infonce", "sigreg"])
 def test_each_agent_sums_them_by_equation_10(name, ssl, toy_world, monkeypatch):
-    calls = Spy(monkeypatch).watch(SCRIPTS[name], f"{ssl}_loss")
-    agent = train(name, f"--ssl {ssl}").agent
+    spy = Spy(monkeypatch)
+    calls = spy.watch(SCRIPTS[name], f"{ssl}_loss")
+    agent = spy.train(name, f"--ssl {ssl}").agent
     now, *later = calls[-1].result
     assert len(later) == 2 and all(call.mask.all() for call in calls)
     tag = "losses/prediction" if name == "sac" else "losses/ssl"

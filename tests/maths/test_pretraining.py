@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from analyzing.measures import attention_maps, class_attention
 from reference_values import cases, fill, match, read
 from short_runs import flatten, pretrain
 
@@ -111,8 +112,8 @@ def test_attention_maps_are_the_last_blocks():
     q, k, _ = vit.blocks[-1].qkv(vit.tokens(obs))
     attention = pretrain.F.scaled_dot_product_attention(q, k, torch.eye(26).expand(2, 3, 26, 26))
     patches = attention[:, :, 0, 1:]
-    maps = pretrain.attention_maps(vit, obs)
-    match(pretrain.class_attention(vit, obs), patches)
+    maps = attention_maps(vit, obs)
+    match(class_attention(vit, obs), patches)
     least, most = patches.aminmax(dim=2, keepdim=True)
     match(maps[..., :80:16, :80:16].flatten(2), (patches - least) / (most - least))
     assert maps.shape == (2, 3, 84, 84) and not maps[..., 80:].any()

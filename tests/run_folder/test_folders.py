@@ -288,7 +288,7 @@ def test_a_non_finite_priority_stops_the_run_and_is_never_saved(name, every, mon
         (lambda path: path.write_text(json.dumps({"a": 1})), "not a dictionary of tensors"),
         (lambda path: sac.np.savez(path.open("wb"), w=[1]), "not a dictionary of tensors"),
         (lambda path: torch.save(torch.ones(3), path), "not a dictionary of tensors"),
-        (lambda path: torch.save({"format": "pt"}, path), "fits no encoder"),
+        (lambda path: torch.save({"format": "pt"}, path), "not exactly one of our encoders"),
     ],
 )
 def test_a_sound_file_of_another_kind_is_not_called_damaged(make, message):

@@ -1,5 +1,6 @@
 """What each release's own scripts wrote, today's open, resume and compute again."""
 
+import argparse
 import importlib.util
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 import torch
 import toys
 from reporting import inputs as report_inputs
-from short_runs import ROOT, SCRIPTS, SMALL_VIT, flatten, results, signal_at, train
+from short_runs import HALFWAY, ROOT, SCRIPTS, SMALL_VIT, flatten, results, signal_at, train
 
 pytestmark = pytest.mark.usefixtures("toy_world")
 RELEASES = {"f5528cc": SCRIPTS.keys() - {"bbf"}, "df1ced9": SCRIPTS.keys()}  # and their scripts
@@ -134,6 +135,26 @@ def test_an_old_run_refuses_todays_default_weight_if_it_is_typed(released):
         train("spr", "--ssl vicreg", each_step=signal_at(31))
     with pytest.raises(SystemExit, match=r"--ssl-weight was 1\.0"):
         train("spr", "--ssl vicreg --ssl-weight 0.01")
+
+
+@pytest.mark.parametrize("old_scripts", ["4ecdcb9"], indirect=True)
+@pytest.mark.parametrize("name", ["rainbow", "probe"])
+def test_a_run_that_began_from_another_programs_checkpoint(name, released):
+    weights = SCRIPTS[name].make_encoder("der", None)[0].state_dict()
+    teacher = {f"module.backbone.{key}": x for key, x in weights.items()}
+    torch.save({"teacher": teacher, "args": argparse.Namespace()}, "dino.pth")
+    flags = "--encoder None --pretrained dino.pth --pretrained-key teacher"
+    with released():
+        old = train(name, flags, "whole")
+        with pytest.raises(SystemExit):
+            train(name, flags, each_step=signal_at(HALFWAY[name]))
+    assert torch.equal(flatten(train(name, flags).agent), flatten(old.agent))
+    assert results()["pretrained_sha256"] == results("whole")["pretrained_sha256"]
+
+    Path("dino.pth").unlink()  # the stored model opens without it, and away from its folder
+    saved = torch.load("whole/model.pt", weights_only=True)
+    args = SCRIPTS[name].Args(**saved["args"] | {"run_dir": None})
+    assert args.exp_name == f"{name}-der-dino-teacher"
 
 
 @oldest

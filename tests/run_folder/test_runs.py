@@ -104,7 +104,7 @@ def test_the_default_folder_and_the_command_that_goes_on(capsys, monkeypatch):
 def test_other_settings_are_refused_by_name(name):
     interrupt(name, number=signal.SIGINT)
     before = contents()
-    with pytest.raises(SystemExit, match=r"--seed was 1, --learning-rate was"):
+    with pytest.raises(SystemExit, match=r"--learning-rate was .*, --seed was 1"):
         train(name, "--seed 2 --learning-rate 0.123")
     assert contents() == before
 

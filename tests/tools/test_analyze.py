@@ -174,7 +174,7 @@ def test_the_recipe_that_plays_an_agent_for_data(toy_world, capsys):
 
 
 def test_the_recipe_that_starts_spr_from_a_pretrained_encoder(toy_world, monkeypatch):
-    pretrained = train("pretrain", "--encoder nature", "runs/tov").agent.method.backbone
+    pretrained = train("pretrain", "--encoder nature", "runs/tov-nature").agent.method.backbone
     monkeypatch.setattr(spr, "Encoder", spr.Encoder)  # so that it is put back
     given = []
     with monkeypatch.context() as patch:

@@ -1,6 +1,7 @@
 """The figures and scores of SPR's runs in the docs come from the files in docs/results."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from reporting.curves import read_events
-from short_runs import ROOT, curve, results, signal_at, train
+from short_runs import ROOT, curve, results, signal_at, spr, train
 
 
 @pytest.fixture
@@ -34,6 +35,29 @@ def test_the_tables_have_the_runs_scores(page):
         assert f"| {np.mean(json.loads(file.read_bytes())['returns']):.1f} " in text
 
 
+def test_every_short_breakout_run_is_published_at_its_default_weight():
+    page = (ROOT / "docs/results.md").read_text()
+    rows = {docs_figures.table_row(run) for run in ROOT.glob("docs/results/breakout-*/*")}
+    assert rows == set(re.findall(r"(?m)^\| `[\w-]+` \| [\d.]+ \| \d \| .*±.*", page)) != set()
+    for run in ROOT.glob("docs/results/breakout-seeds/*"):
+        args = results(run)["args"]
+        assert args["ssl_weight"] == spr.VARIANTS[args["ssl"]].ssl_weight
+
+
+def test_a_rows_ratio_is_of_the_means_over_the_second_half():
+    args = {"ssl": "x", "ssl_weight": 0.5, "seed": 2, "total_timesteps": 100}
+    Path("results.json").write_text(
+        json.dumps({"args": args, "returns": [1, 3], "capped_episodes": 1})
+    )
+    curves = {
+        "gradients/rl": [[25, 9], [50, 1], [100, 3]],
+        "gradients/ssl": [[25, 99], [50, 1], [100, 0]],
+        "diagnostics/srank_value": [[50, 9], [100, 7]],
+    }
+    Path("curves.json").write_text(json.dumps(curves))
+    assert docs_figures.table_row(Path()) == "| `x` | 0.5 | 2 | 2.0 ± 1.0 | 1 | 0.25 | 7 |"
+
+
 def test_a_finished_run_is_taken_in_and_drawn(docs, monkeypatch):
     monkeypatch.setattr(docs_figures, "GIF_FRAMES", 3)
     train("spr", "--ssl barlow")
@@ -45,7 +69,13 @@ def test_a_finished_run_is_taken_in_and_drawn(docs, monkeypatch):
     assert results(copy) == results("run")
     assert list(map(tuple, read_events(copy)[docs_figures.SCORES].T)) == curve(docs_figures.SCORES)
     drawn = {path.name for path in (docs / "figures").iterdir()}
-    assert drawn == {"pong.png", "pong.gif", "pong_diagnostics.png", "breakout.png"}
+    assert drawn == {
+        "pong.png",
+        "pong.gif",
+        "pong_diagnostics.png",
+        "breakout.png",
+        "breakout_seeds.png",
+    }
     with Image.open(docs / "figures/pong.gif") as video:
         assert (video.n_frames, video.info["duration"]) == (3, 70)
 

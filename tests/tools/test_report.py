@@ -283,7 +283,10 @@ def test_figures_from_real_runs(toy_world, printed):
 
 
 def test_the_results_in_the_docs_still_open(printed):
-    out, page = printed(str(ROOT / "docs/results"), "--pool-versions"), (ROOT / "docs/results.md").read_text()
+    out, page = (
+        printed(str(ROOT / "docs/results"), "--pool-versions"),
+        (ROOT / "docs/results.md").read_text(),
+    )
     for game in "Freeway", "cartpole-swingup":
         (score,) = {cell for cell in row(out, game) if cell != "-"}
         assert f"{float(score):.1f}" in page
