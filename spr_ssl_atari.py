@@ -1037,8 +1037,9 @@ def gradient_norms(agent: Agent, losses: dict[str, Tensor]) -> dict[str, Tensor]
     encoder = [p for p in agent.online.encoder.parameters() if p.requires_grad]
     norms = {}
     for tag, term in terms.items():
-        gradients = torch.autograd.grad(term, encoder, retain_graph=True, materialize_grads=True)
-        norms[tag] = nn.utils.get_total_norm(gradients)
+        if encoder and term.requires_grad:  # a copy of this script may freeze either
+            grads = torch.autograd.grad(term, encoder, retain_graph=True, materialize_grads=True)
+            norms[tag] = nn.utils.get_total_norm(grads)
     return norms
 
 

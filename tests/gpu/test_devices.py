@@ -150,6 +150,7 @@ def test_every_tensor_is_saved_on_the_cpu(name, toy_world, monkeypatch):
     assert {type(x) for x in torch.load(file)["weights"].values()} == {torch.Tensor}
 
 
+@pytest.mark.slow
 def test_a_sweep_tries_each_gpu_before_it_starts(tmp_path, monkeypatch, capfd):
     """In the checking process, a sitecustomize module makes GPU 5 one without kernels."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -186,6 +187,7 @@ def test_torchs_own_cache_is_given_back_before_memory_is_counted(card, monkeypat
         spr.require_memory(9.1e9, CUDA, "--size")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
 def test_threads_follow_the_affinity():
     """Evaluation and the emulator take their count from torch."""
@@ -198,6 +200,7 @@ def test_threads_follow_the_affinity():
 # --- Precision ---
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "mixed"),
     [

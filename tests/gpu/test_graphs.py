@@ -33,6 +33,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "flags"), CASES)
 def test_every_call_would_replay_the_same_graph(name, flags, toy_world, monkeypatch):
     """Beta, rates, momenta, the write position and DINO's frozen layer all move between calls."""
@@ -60,6 +61,7 @@ def test_the_contract_catches(fault):
             checked()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "flags"), CASES)
 def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
     """On the meta device, a tensor on the CPU or a read of any value is an error."""
@@ -67,6 +69,7 @@ def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
         run_until_checked(monkeypatch, name, flags, with_values, calls=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -97,6 +100,7 @@ def test_compile_sees_whole_losses_and_compiles_once(name, flags, toy_world, mon
         assert len(graphs) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "steps_before"),
     [("spr", 25), ("rainbow", 25), ("bbf", 29), ("sac", 30), ("pretrain", 0), ("probe", 0)],
@@ -118,6 +122,7 @@ def test_a_failed_compile_ends_in_one_line_and_loses_no_step(
     assert torch.equal(flatten(resumed.agent), flatten(whole.agent))
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_ends_in_one_line(toy_world, monkeypatch):
     monkeypatch.setenv("CXX", "/no/such/compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.getcwd())
@@ -150,6 +155,7 @@ def test_n_calls_make_n_updates_each_with_its_own_input(calls, monkeypatch):
 ACROSS_A_RESET = "--replay-ratio 1 --learning-starts 10 --reset-interval 13 --total-timesteps 27"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["contract", "meta", "fake graph"])
 def test_bbfs_update_on_each_side_of_a_reset(check, toy_world, monkeypatch):
     """Five updates come before the reset at step 15 and two after, with n and gamma moving."""

@@ -176,6 +176,7 @@ def saved(folder, checkpoint):
     return [np.load(io.BytesIO(file)) for file in files]
 
 
+@pytest.mark.slow
 def test_saved_data_row_by_row_against_the_emulator(monkeypatch):
     monkeypatch.setattr(rainbow, "MAX_FRAMES", 500)  # so that games end
     seen = []
@@ -204,6 +205,7 @@ def test_saved_data_row_by_row_against_the_emulator(monkeypatch):
         assert checkpoint == 1 or actions == seen
 
 
+@pytest.mark.slow
 def test_data_can_be_saved_later_and_is_never_overwritten(toy_world, capsys):
     flags = "--env-id Alien --collect-steps 30 --save-replay"
     train("rainbow", f"{flags} first", "whole")

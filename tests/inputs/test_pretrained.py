@@ -64,6 +64,7 @@ def test_standardizing_measures_information_and_not_scale(faint_features):
     assert results("scaled")["exp_name"] == "probe-der-faint-standardized"
 
 
+@pytest.mark.slow
 def test_the_statistics_are_the_training_sets_and_last(faint_features):
     flags = f"{PROBING} --standardize"
     agent = train("probe", flags, "whole").agent

@@ -117,6 +117,7 @@ def test_an_unknown_encoder_names_the_function():
         SCRIPTS["probe"].make_encoder("new", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

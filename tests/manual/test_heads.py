@@ -51,6 +51,7 @@ def assert_same(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["spr", "bbf", "sac"])
 def test_a_head_keeps_its_first_values_trains_logs_resumes_and_is_saved(name, follow):
     first_line = {"spr": "        self.online = ", "bbf": "        self.online = "}
@@ -69,6 +70,7 @@ def test_a_head_keeps_its_first_values_trains_logs_resumes_and_is_saved(name, fo
     assert_same(heads_of(saved["weights"]) if name == "sac" else saved["heads"], last)
 
 
+@pytest.mark.slow
 @three_scripts
 def test_the_baselines_keep_their_seeds_and_their_old_runs(name, follow):
     original = train(name, folder="original").agent.state_dict()

@@ -78,6 +78,7 @@ def users_files(toy_world):
     torch.save({"teacher": weights}, "state_dicts.pth")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "flags"), [x for x in commands() if Path(x[0]).name in NAMES])
 def test_a_scripts_command(file, flags, users_files):
     assert (ROOT / f"{file}.py").exists()

@@ -15,6 +15,7 @@ PATHS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_main_takes_the_args_of_every_saved_file(name):
     script = SCRIPTS[name]

@@ -62,6 +62,7 @@ def test_resnet_initialisation():
     assert not block.conv[7].weight.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "patch", "label"),
     [
@@ -111,6 +112,7 @@ def test_loading_is_strict():
         rainbow.Args(pretrained=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze", ["--freeze-encoder", "--no-freeze-encoder"])
 def test_freezing_holds_weights_and_batch_statistics(freeze, toy_world):
     weights = rainbow.ResNet().state_dict()

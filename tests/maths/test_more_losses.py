@@ -39,6 +39,7 @@ def test_a_standard_normal_sample_has_a_statistic_of_about_1():
     assert statistic.mean() == pytest.approx(math.sqrt(2 * math.pi) * (1 - 3**-0.5), abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["spr", "bbf", "sac"])
 @pytest.mark.parametrize("ssl", ["infonce", "sigreg"])
 def test_each_agent_sums_them_by_equation_10(name, ssl, toy_world, monkeypatch):

@@ -15,6 +15,7 @@ def stacks(views=1, batch=2):
     return torch.randint(256, (views, batch, 3, 84, 84), dtype=torch.uint8)
 
 
+@pytest.mark.slow
 @cases("tov_update*.json")
 def test_tov_vicreg_update(case, monkeypatch):
     settings, tensors, expected = read(case)

@@ -101,6 +101,7 @@ def test_a_whole_run_fits_in_1_6_gigabytes(task, toy_world):
     assert sum(x.nbytes for x in replay.buffers()) < 1.6e9
 
 
+@pytest.mark.slow
 @pytest.mark.gl
 @pytest.mark.parametrize("name", [*sac.TASKS, "quadruped-walk", "lqr-lqr_2_1"])
 def test_real_tasks_step_render_and_resume(name):
@@ -136,6 +137,7 @@ def test_task_names():
         sac.Args(env_id="cheeta-run")
 
 
+@pytest.mark.slow
 @pytest.mark.gl
 @pytest.mark.parametrize("backend", ["off", "glfw"])  # glfw, with no screen, fails at exit too
 def test_a_users_backend_is_respected_and_its_failure_explained(backend):

@@ -24,8 +24,10 @@ def filled(args):
     [
         ("byol", (32, 2, 5, 0)),
         ("barlow", (64, 1, 1e-3, 0)),
-        ("vicreg", (64, 1, 1, 10)),
-        ("vicreg-low", (64, 1, 1, 1)),
+        ("vicreg", (64, 1, 0.01, 10)),
+        ("vicreg-low", (64, 1, 0.01, 1)),
+        ("infonce", (64, 1, 0.03, 0)),
+        ("sigreg", (64, 1, 0.3, 0)),
     ],
 )
 def test_defaults_follow_the_variant(ssl, settings):

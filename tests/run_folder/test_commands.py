@@ -12,6 +12,8 @@ from PIL import Image
 from processes import run, start
 from short_runs import SHORT, curve, results
 
+pytestmark = pytest.mark.slow
+
 
 def test_play_pretrain_probe_and_fine_tune():
     rl = "--env-id ms_pacman --total-timesteps 60 --learning-starts 57"

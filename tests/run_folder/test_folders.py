@@ -65,6 +65,7 @@ def test_a_second_process_is_refused_until_the_first_is_killed():
     assert train("probe").steps == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, 524])  # Lustre, NFS and Cray's DVS
 def test_without_locks_a_run_says_so_once_and_resumes_on_any_node(number, monkeypatch, capsys):
     monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(number, "no locks here")))
@@ -100,6 +101,7 @@ def test_results_record_the_hash_of_the_script(name, capsys):
     assert "has changed" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rainbow", "probe"])
 def test_other_pretrained_weights_are_refused(name):
     def save_random_encoder():
@@ -116,6 +118,7 @@ def test_other_pretrained_weights_are_refused(name):
     assert results()["pretrained_sha256"] == sha256("own.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["spr", "rainbow", "sac"])
 def test_earlier_evaluations_are_kept_with_their_settings(name):
     returns = []
@@ -212,6 +215,7 @@ def test_someone_elses_partial_set_is_kept_and_the_run_finishes(capsys):
     assert {k: v for k, v in contents("data/Pong").items() if k.endswith("_1.gz")} == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [39, 40, 41, 59])
 def test_sac_stopped_near_an_evaluation_or_a_log_gives_the_unbroken_curves(stop):
     train("sac", folder="whole")

@@ -44,6 +44,7 @@ def test_each_of_the_other_flags_is_refused(name):
             SCRIPTS[name].require_same_flags(flags, flags | {flag: "another"}, Path("run"))
 
 
+@pytest.mark.slow
 @every_script
 def test_the_free_flags_change_no_weight(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", mock.Mock())

@@ -15,7 +15,7 @@ import toys
 from reporting import inputs as report_inputs
 from short_runs import HALFWAY, ROOT, SCRIPTS, SMALL_VIT, flatten, results, signal_at, train
 
-pytestmark = pytest.mark.usefixtures("toy_world")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("toy_world")]
 RELEASES = {"f5528cc": SCRIPTS.keys() - {"bbf"}, "df1ced9": SCRIPTS.keys()}  # and their scripts
 RELEASES["4ecdcb9"] = SCRIPTS.keys()
 # Each run, and a step about halfway through its updates.

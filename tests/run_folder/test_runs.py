@@ -32,6 +32,7 @@ pytestmark = pytest.mark.usefixtures("toy_world")
 NO_RUN = "run holds no run that this linear_probe.py can resume"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -59,6 +60,7 @@ def test_a_resumed_run_is_the_unbroken_run_bit_for_bit(name, flags, capsys):
         assert curve(tag) == curve(tag, "whole"), tag
 
 
+@pytest.mark.slow
 @every_script
 def test_a_finished_run(name, capsys):
     train(name)
@@ -125,6 +127,7 @@ def test_a_refusal_prints_the_command_that_works(name, flags, monkeypatch):
     assert train(name, shlex.join(words)).steps == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -60,6 +60,7 @@ def test_sigint_stops_a_shells_background_job(toy_world):
     interrupt("probe", number=signal.SIGINT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["spr", "rainbow", "bbf", "sac"])
 def test_a_signal_in_the_middle_of_an_evaluation(name, toy_world, monkeypatch):
     """It ends that evaluation at once, and so does another while that one is made up."""
@@ -81,6 +82,7 @@ def test_a_signal_in_the_middle_of_an_evaluation(name, toy_world, monkeypatch):
     assert curve("eval/episodic_return") == curve("eval/episodic_return", "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["run/checkpoint.pt", "run/model.pt", "own.pt"])
 def test_damaged_bytes_are_refused(file, toy_world):
     torch.save(probe.make_encoder("der", None)[0].state_dict(), "own.pt")
@@ -92,7 +94,7 @@ def test_damaged_bytes_are_refused(file, toy_world):
     Path(file).write_bytes(data)
     before = contents()
     with pytest.raises(SystemExit, match=f"{file} is damaged"):
-        train("probe", "--pretrained own.pt")
+        train("probe", "--pretrained own.pt", "new" if file == "own.pt" else "run")
     assert contents() == before
 
 
@@ -117,6 +119,7 @@ def start():
             os.killpg(process.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal(start):
     terminal, its_end = pty.openpty()
     termios.tcsetwinsize(its_end, (24, 80))
@@ -133,6 +136,7 @@ def test_a_closed_terminal(start):
     assert saved_step() > 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_tee_during_an_evaluation(start):
     flags = "--eval-every 40 --eval-episodes 50"
     process = start(f"trap : INT; {RUN} {flags} 2>&1 | tee log >/dev/null")
@@ -142,6 +146,7 @@ def test_ctrl_c_under_tee_during_an_evaluation(start):
     assert saved_step() == 40
 
 
+@pytest.mark.slow
 def test_a_closed_pipe(start):
     flags = "--total-timesteps 60 --eval-episodes 1 --eval-max-frames 100"
     start(f"{RUN} {flags} 2>&1 | head -n 2").wait(120)

@@ -19,6 +19,7 @@ from spies import Spy, watch_batch_norm
 atari = pytest.mark.parametrize("name", ["spr", "rainbow", "bbf"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"), [("spr", ""), ("rainbow", ""), ("rainbow", "--freeze-encoder"), ("bbf", "")]
 )
@@ -34,6 +35,7 @@ def test_evaluating_midway_changes_no_weight_and_not_the_score(name, flags, toy_
     assert points[-1:] == curve("eval/episodic_return", "plain")
 
 
+@pytest.mark.slow
 @atari
 def test_an_evaluation_that_a_signal_cuts_short_is_made_up(name, toy_world, monkeypatch):
     train(name, "--eval-every 14", "whole")
@@ -121,6 +123,7 @@ def test_sacs_q_value_is_that_of_replayed_actions(toy_world, monkeypatch):
     assert np.isin(values[-1].action, [row.action for row in rows]).all()
 
 
+@pytest.mark.slow
 def test_track_mirrors_tensorboard_and_a_resumed_run_stays_one(toy_world, monkeypatch):
     pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", "offline")

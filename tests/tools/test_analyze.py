@@ -93,6 +93,7 @@ def test_the_stretch_lies_in_one_game():
     assert frames.samples[:, :, 0, 0].tolist() == [[1, 2, 3], [98, 99, 100]]
 
 
+@pytest.mark.slow
 def test_the_command(capsys):
     write_data(Path("data/Pong"), 0, **moving_block(40))
     weights = {name: probe.make_encoder("der", None)[0].state_dict() for name in ("a", "dead")}
@@ -133,6 +134,7 @@ def test_the_read_out_is_standardised_and_scored_on_later_samples():
     assert measures.read_out(faint, torch.full([100], -1)) is None
 
 
+@pytest.mark.slow
 def test_agents_encoders_stand_beside_a_pretrained_one(toy_world, capsys):
     """The toy's action is the side of the newest frame's block."""
     agents = {"spr": train("spr", folder="spr"), "bbf": train("bbf", folder="bbf")}

@@ -16,6 +16,7 @@ def command(*flags):
     return subprocess.run([sys.executable, tool, *flags], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.gl
 def test_the_rehearsal_runs_every_part():
     done = command("--no-cuda", "--out", "my check.json")
@@ -37,6 +38,7 @@ def test_the_rehearsal_runs_every_part():
     assert breakout["results"]["args"]["ssl"] == "byol"
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_says_so_and_fails():
     done = command()
     assert done.returncode == 1

@@ -35,6 +35,7 @@ def check(toy_world, monkeypatch):
     return checked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_each_script_passes_and_leaves_no_run(name, check, capsys):
     check(name)
@@ -47,6 +48,7 @@ def test_what_reads_values_only_on_a_cpu_passes(check, capsys):
     assert "keeps to the rules" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "reason"),
     [

@@ -173,6 +173,7 @@ def test_d4rl_ataris_cache():
     assert imported("few", 50)["observation"] == values[:4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("full", [False, True])
 def test_minari_against_the_emulator(full, monkeypatch):
     env = gym.make("ALE/Breakout-v5", full_action_space=full)

@@ -265,6 +265,7 @@ def test_curves_are_tensorboards_own_after_a_kill_and_a_resume():
     assert list(map(tuple, found.T)) == expected
 
 
+@pytest.mark.slow
 def test_figures_from_real_runs(toy_world, printed):
     for seed in 1, 2:
         train("spr", f"--seed {seed} --exp-name '$a_$' --eval-every 30", f"runs/{seed}")

@@ -86,6 +86,7 @@ def test_the_iqm_by_step_takes_the_steps_that_every_run_has(printed, figures):
     np.testing.assert_allclose(lines_of(figures["dmc_iqm_by_step"])[0], [[10, 0.15], [20, 0.3]])
 
 
+@pytest.mark.slow
 def test_at_a_chosen_size_no_text_is_cut_off(printed, figures):
     for i in range(4):
         write_dmc(f"sac-playvirtual,learning-rate=1e-{i}", {"cheetah-run": [i, 500]})

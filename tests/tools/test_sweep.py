@@ -185,6 +185,7 @@ def test_a_grid_has_a_folder_and_a_name_for_each_point(capsys, checked_here):
     assert Path(command[-1]) == OUT / "default,file=..%2F..%2Fa/default/seed1"
 
 
+@pytest.mark.slow
 def test_like_causes_are_grouped_and_a_taken_folder_is_named():
     with pytest.raises(SystemExit) as stopped:
         sweep.main(shlex.split("stand_in.py --variants broken crashing killed taken --seeds 1-2"))
@@ -202,6 +203,7 @@ def test_like_causes_are_grouped_and_a_taken_folder_is_named():
         sweep.main(["stand_in.py", "--variants", "taken"])
 
 
+@pytest.mark.slow
 def test_more_jobs_than_fit_on_the_card_fail_no_run(monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     sweep.main(shlex.split("stand_in.py --variants large --seeds 1-4 --jobs 3"))
@@ -211,6 +213,7 @@ def test_more_jobs_than_fit_on_the_card_fail_no_run(monkeypatch, capsys):
         sweep.main(shlex.split("stand_in.py --variants huge --seeds 1-3 --jobs 2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpus", "flags", "mps_status", "notes"),
     [
@@ -417,6 +420,7 @@ def test_a_file_system_without_locks(number, monkeypatch):
         sweep.main(["stand_in.py", "--variants", "fine", "broken"])
 
 
+@pytest.mark.slow
 def test_a_real_sweep_feeds_the_report_and_names_runs_of_other_code(toy_world, capsys, monkeypatch):
     script = Path(shutil.copy(ROOT / "linear_probe.py", "."))
     flags = SHORT["probe"].replace("--env-id", "--games")
@@ -435,6 +439,7 @@ def test_a_real_sweep_feeds_the_report_and_names_runs_of_other_code(toy_world, c
     assert "runs/sweep/linear_probe/default,standardize=true/pong/seed1" in err
 
 
+@pytest.mark.slow
 @pytest.mark.gl
 def test_the_commands_that_reproduce_the_papers(capsys, checked_here, monkeypatch):
     """Each sweep is dry-run. Each report must name folders that an earlier sweep makes."""

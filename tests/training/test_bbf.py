@@ -204,6 +204,7 @@ def test_each_observation_is_augmented_once_and_the_targets_get_no_gradient(ssl,
     assert agent.transition.conv1.weight.grad.any()
 
 
+@pytest.mark.slow
 def test_a_run_stopped_on_either_side_of_a_reset_resumes_exactly(spy):
     flags = "--learning-starts 10 --reset-interval 13 --prioritized"  # it resets at step 15
     whole = train("bbf", flags, "whole").agent
@@ -254,6 +255,7 @@ def test_the_video_is_one_game():
 # --- Learning ---
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["--agent bbf --ssl byol", "--agent sr-spr --ssl barlow --learning-rate 1e-3"]
 )

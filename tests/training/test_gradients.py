@@ -27,6 +27,7 @@ def test_each_is_the_norm_of_a_weighted_terms_gradient_at_the_encoder(name, monk
         assert curve(f"gradients/{term}") == [(35, pytest.approx(norm, rel=1e-4))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ssl", ["byol", "sigreg"])
 def test_measuring_changes_no_weight_and_no_random_number(name, ssl, monkeypatch):
     seldom = train(name, f"--ssl {ssl}", "seldom").agent
@@ -36,8 +37,15 @@ def test_measuring_changes_no_weight_and_no_random_number(name, ssl, monkeypatch
     torch.testing.assert_close(often.state_dict(), seldom.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_they_come_every_250_steps_of_learning_and_at_the_last(name, monkeypatch):
     monkeypatch.setattr(SCRIPTS[name].Agent, "update", lambda *_: {"losses/rl": 1})
     train(name, "--ssl none --learning-starts 300 --total-timesteps 760")
     assert [step for step, _ in curve("gradients/rl")] == [500, 750, 760]
     assert "gradients/ssl" not in events().Tags()["scalars"]
+
+
+def test_a_copy_with_a_frozen_encoder_still_trains(name, edit):
+    edit(name, ("        self.to(device)\n", "        self.online.encoder.requires_grad_(False)\n"))
+    train(name)
+    assert curve("losses/ssl") and "gradients/rl" not in events().Tags()["scalars"]

@@ -12,7 +12,7 @@ from short_runs import SCRIPTS, bbf, curve, flatten, pretrain, results, sac, spr
 from spies import Spy, shrink_pretraining
 from torch import nn
 
-pytestmark = pytest.mark.usefixtures("toy_world")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("toy_world")]
 GAMMA = 0.8
 SMALL_SAC = "--action-repeat 1 --batch-size 32 --filters 8 --hidden-width 64 --eval-every 10000"
 

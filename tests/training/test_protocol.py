@@ -123,6 +123,7 @@ def test_sac_clips_its_self_supervised_gradient(toy_world, monkeypatch):
     assert get_total_norm(gradients) == pytest.approx(10, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_training_game_opens_with_1_to_30_no_ops_and_lasts_30_minutes():
     env = spr.make_env("Breakout")  # the others have the same text
     env.reset(seed=0)
@@ -130,6 +131,7 @@ def test_a_training_game_opens_with_1_to_30_no_ops_and_lasts_30_minutes():
     assert env.unwrapped.ale.getInt("max_num_frames_per_episode") == 30 * 60 * 60
 
 
+@pytest.mark.slow
 def test_an_evaluation_game_opens_with_0_to_29_no_ops():
     envs = spr.make_eval_envs("Breakout", 1)
     envs.reset(seed=0)
