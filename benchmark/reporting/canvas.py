@@ -99,7 +99,9 @@ class Canvas(NamedTuple):
             thin_ticks(crowded_axes(figure))
             scale *= SHRINK
             if scale < SMALLEST:
-                sys.exit(f"error: the text of {name} does not fit; raise --size, or give --labels")
+                fix = "raise --size, or give fewer --games or shorter --labels"
+                print(f"warning: {name} does not fit, and is not drawn; {fix}", file=sys.stderr)
+                return
             for text in figure.findobj(Text):
                 text.set_fontsize(SHRINK * float(text.get_fontsize()))
             if box and legend:

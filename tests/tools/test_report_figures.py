@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import report
 from made_up_runs import row, write_dmc, write_run
 from matplotlib.text import Text
 from PIL import Image
@@ -100,17 +101,34 @@ def test_at_a_chosen_size_no_text_is_cut_off(printed, figures):
             ink = np.array(image.convert("L")) < 200
         assert not (ink[[0, -1]].any() or ink[:, [0, -1]].any()), name
         figure.draw_without_rendering()  # at the PNG's resolution again
+        for text in figure.findobj(Text):
+            if "sac-" in text.get_text() or "score" in text.get_text():
+                box = text.get_window_extent(dpi=figure.dpi)
+                assert 0 <= box.x0 < box.x1 <= figure.bbox.width + 1, (name, text)
+
+
+def test_at_a_columns_size_no_ticks_overlap(printed, figures):
+    for name, scores in {"ours": [1.01, 1.02], "a method with a long name": [1.015, 1.03]}.items():
+        for seed, score in enumerate(scores):
+            write_run(name, "Pong", seed, score)
+    printed("runs", "--figures", "figures", "--size", "3.25", "2.4")
+    for name, figure in figures.items():
+        figure.draw_without_rendering()
         ticks = [
             text.get_window_extent(dpi=figure.dpi)
             for ax in figure.axes
             for text in ax.get_xticklabels()
             if ax.get_xlim()[0] <= text.get_position()[0] <= ax.get_xlim()[1]
         ]
+        assert len(ticks) >= 2
         assert not any(a.overlaps(b) for a, b in itertools.combinations(ticks, 2)), name
-        for text in figure.findobj(Text):
-            if "sac-" in text.get_text() or "score" in text.get_text():
-                box = text.get_window_extent(dpi=figure.dpi)
-                assert 0 <= box.x0 < box.x1 <= figure.bbox.width + 1, (name, text)
+
+
+def test_a_figure_that_cannot_fit_is_named_and_stops_no_other(capsys):
+    write_run("a name that is far too long for so small a figure " * 3, "Pong", 1, 0)
+    report.main(["runs", "--figures", "figures", "--size", "2", "2"])
+    warnings = capsys.readouterr().err
+    assert "atari_intervals does not fit" in warnings and "atari_profiles does not fit" in warnings
 
 
 def test_latex_tables_have_labels_and_whole_captions(printed):
