@@ -314,6 +314,7 @@ class InvertedResidual(nn.Module):
         if stride > 1:
             self.downsample = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1)
         wide = 2 * inputs
+        last_norm = nn.BatchNorm2d(outputs)
         self.conv = nn.Sequential(
             nn.Conv2d(inputs, wide, kernel_size=1),
             nn.BatchNorm2d(wide),
@@ -322,7 +323,7 @@ class InvertedResidual(nn.Module):
             nn.BatchNorm2d(wide),
             nn.ReLU(),
             nn.Conv2d(wide, outputs, kernel_size=1),
-            last_norm := nn.BatchNorm2d(outputs),
+            last_norm,
         )
         nn.init.zeros_(last_norm.weight)  # so that the block starts as its shortcut
         for layer in self.modules():
@@ -440,9 +441,10 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer(nn.Module):
-    """A prioritised ring. Row t is a frame, the action taken on seeing it, its reward and done.
+    """Prioritised replay. Row t is a frame, the action taken on seeing it, its reward and done.
 
-    Only the Buffers are saved. A resumed run fills the rest by playing its actions back.
+    Once it is full, each new row replaces the oldest. Only the nn.Buffers are saved: a resumed run
+    fills in the rest by playing its actions back.
     """
 
     def __init__(self, args: Args, device: torch.device) -> None:
@@ -771,7 +773,8 @@ def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[st
     with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
         envs, first_obs = zip(*pool.map(partial(start_game, args), seeds), strict=True)
         playing = dict(enumerate(first_obs))  # the observation of each game that is not over
-        while games := list(playing):
+        while playing:
+            games = list(playing)
             actions = play(agent, np.stack(list(playing.values())), epsilon, rng)
             steps = step_together(pool, [envs[i] for i in games], actions)
             for i, (obs, reward, terminated, truncated, _) in zip(games, steps, strict=True):
@@ -1239,7 +1242,7 @@ def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
         sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can resume")
     require_same_flags(flags, saved["args"], path.parent)
 
-    versions = saved.setdefault("script_sha256", [None])  # the oldest files recorded none
+    versions = saved.setdefault("script_sha256", [None])  # the first release recorded none
     if versions[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
         versions.append(SCRIPT_SHA256)

@@ -995,7 +995,7 @@ def evaluate_task_and_finish(task: Task, act: Callable, run: "Run") -> None:
         seconds = max(task.env.control_timestep() * args.action_repeat, 0.02)  # a GIF's shortest
         save_gif(run.folder / "video.gif", video, milliseconds=1000 * seconds)
     task.env.physics.free()
-    protocol = load(run.weights).get("protocol")  # that of training; the oldest files lack it
+    protocol = load(run.weights).get("protocol")  # training's; the first release saved none
     summary = f"Mean return over {args.eval_episodes} episodes: {np.mean(returns):.1f}"
     run.finish(summary, ["dm_control", "mujoco"], protocol=protocol, returns=returns)
 
@@ -1254,7 +1254,7 @@ def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
         sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can resume")
     require_same_flags(flags, saved["args"], path.parent)
 
-    versions = saved.setdefault("script_sha256", [None])  # the oldest files recorded none
+    versions = saved.setdefault("script_sha256", [None])  # the first release recorded none
     if versions[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
         versions.append(SCRIPT_SHA256)

@@ -311,6 +311,7 @@ class InvertedResidual(nn.Module):
         if stride > 1:
             self.downsample = nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1)
         wide = 2 * inputs
+        last_norm = nn.BatchNorm2d(outputs)
         self.conv = nn.Sequential(
             nn.Conv2d(inputs, wide, kernel_size=1),
             nn.BatchNorm2d(wide),
@@ -319,7 +320,7 @@ class InvertedResidual(nn.Module):
             nn.BatchNorm2d(wide),
             nn.ReLU(),
             nn.Conv2d(wide, outputs, kernel_size=1),
-            last_norm := nn.BatchNorm2d(outputs),
+            last_norm,
         )
         nn.init.zeros_(last_norm.weight)  # so that the block starts as its shortcut
         for layer in self.modules():
@@ -524,7 +525,7 @@ class Dataset:
         for source, rows in sources.items():
             out = self.frames[at : at + rows]
             if args.data:
-                starts.append(at + read_frames(source, out, max(firsts) + STACK, ring=corrected))
+                starts.append(at + read_frames(source, out, max(firsts) + STACK, corrected))
             else:
                 starts.append(at + play_at_random(source, args.seed, out, max(firsts) + STACK))
             print(f"{source}: {len(starts[-1]):,} samples from {rows:,} rows")
@@ -1127,7 +1128,7 @@ def rows_added(observations: Path) -> int | None:
         return max(int(np.lib.format.read_array(file).item()), 0)
 
 
-def read_frames(observations: Path, out: Tensor, span: int, ring: bool = True) -> np.ndarray:
+def read_frames(observations: Path, out: Tensor, span: int, corrected: bool = True) -> np.ndarray:
     """Streams a file's first rows into `out`, and returns where `span` rows make one sample."""
     terminal = np.zeros(len(out), bool)
     if beside(observations, "terminal").exists():
@@ -1136,7 +1137,7 @@ def read_frames(observations: Path, out: Tensor, span: int, ring: bool = True) -
     with unpack(observations) as file:
         capacity = read_header(file)
         added = rows_added(observations)
-        if ring and added and added > capacity:
+        if corrected and added and added > capacity:
             # With 80 rows written to a buffer of 60, row 19 is the newest and row 20 the oldest.
             terminal |= np.arange(len(out)) == (added - 1) % capacity
         for at in progress(range(0, len(out), 1000), str(observations), leave=False, unit="k rows"):
@@ -1531,7 +1532,7 @@ def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
         sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can resume")
     require_same_flags(flags, saved["args"], path.parent)
 
-    versions = saved.setdefault("script_sha256", [None])  # the oldest files recorded none
+    versions = saved.setdefault("script_sha256", [None])  # the first release recorded none
     if versions[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
         versions.append(SCRIPT_SHA256)

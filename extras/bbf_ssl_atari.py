@@ -155,8 +155,8 @@ class Args:
     agent: Literal[tuple(AGENTS)] = "bbf"  # type: ignore[valid-type]
     """the agent. Where a flag below has two defaults, they are BBF's and then SR-SPR's"""
     ssl: Literal[tuple(VARIANTS)] = "byol"  # type: ignore[valid-type]
-    """the loss. byol is SPR's own, and naked is byol without its terminal mask and priority
-    weights. The suffix -non adds the mask, and -prio adds the weights"""
+    """byol is SPR's own loss, and naked is byol without its terminal mask and priority weights.
+    The suffix -non adds the mask, and -prio adds the weights."""
     ssl_weight: float | None = None
     """the SSL loss's weight (if unset: 5 for BYOL; for the others our own, in VARIANTS)"""
     jumps: int = 5
@@ -1081,7 +1081,8 @@ def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[st
         envs, first_obs, first_lives = zip(*pool.map(partial(start_game, args), seeds), strict=True)
         lives = list(first_lives)
         playing = dict(enumerate(first_obs))  # the observation of each game that is not over
-        while games := list(playing):
+        while playing:
+            games = list(playing)
             actions = play(agent, np.stack(list(playing.values())), epsilon, rng)
             steps = step_together(pool, [envs[i] for i in games], actions)
             for i, (obs, reward, terminated, truncated, info) in zip(games, steps, strict=True):
@@ -1455,7 +1456,7 @@ def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
         sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can resume")
     require_same_flags(flags, saved["args"], path.parent)
 
-    versions = saved.setdefault("script_sha256", [None])  # the oldest files recorded none
+    versions = saved.setdefault("script_sha256", [None])  # the first release recorded none
     if versions[-1] != SCRIPT_SHA256:
         say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
         versions.append(SCRIPT_SHA256)
