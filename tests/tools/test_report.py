@@ -289,5 +289,6 @@ def test_the_results_in_the_docs_still_open(printed):
         (ROOT / "docs/results.md").read_text(),
     )
     for game in "Freeway", "cartpole-swingup":
-        (score,) = {cell for cell in row(out, game) if cell != "-"}
+        (cells,) = re.findall(rf"(?m)^\| {game} \| (.*) \|$", out.replace("**", ""))
+        (score,) = set(cells.split(" | ")) - {"-"}
         assert f"{float(score):.1f}" in page
