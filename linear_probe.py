@@ -320,7 +320,7 @@ class Dataset:
         labels = read_column(self.path, "action")
         self.actions = count_actions(args.env_id, labels)  # their number, A
 
-        # The rows between games make no observation, so read more rows until there are enough.
+        # Padding between episodes gives no observations, so read more rows until there are enough.
         labelled_frame = STACK - 1 if args.label == "newest" else 0
         available = valid_rows(self.path)
         rows = min(available, needed + needed // 4 + 100)

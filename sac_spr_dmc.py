@@ -604,7 +604,7 @@ class Agent(nn.Module):
         self.alpha_optimizer = adam([self.log_alpha], ALPHA_RATE, betas=ALPHA_BETAS)
         self.optimizers = [self.critic_optimizer, self.ssl_optimizer]  # a checkpoint saves these
         self.optimizers += [self.actor_optimizer, self.alpha_optimizer]
-        if args.compile:  # nearly all of an update's time is in the convolutions
+        if args.compile:  # nearly all of an update's time is in the encoder
             for encoder in self.encoder, self.target_encoder:
                 encoder.features = torch.compile(encoder.features, dynamic=False)  # type: ignore
 

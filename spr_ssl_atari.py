@@ -76,8 +76,8 @@ class Variant(NamedTuple):
 
 
 # SPR's code replays 64 samples a step, so appendix H's batch of 64 means one update a step.
-# The weights other than BYOL's are ours. Each keeps gradients/ssl between 0.1 and 1 times
-# gradients/rl on Breakout, as BYOL's does. VICReg-High's covariance weight of 10 is ours too.
+# The weights other than BYOL's are ours. They aim to keep gradients/ssl between 0.1 and 1 times
+# gradients/rl on Breakout (docs/results.md). VICReg-High's covariance weight of 10 is ours too.
 # fmt: off
 VARIANTS = {
     #                     objective  masked weighted batch updates weight covariance
@@ -554,7 +554,7 @@ class ReplayBuffer(nn.Module):
         self.count += 1
 
     def draw(self, batch_size: int) -> Tensor:
-        """Draws rows in proportion to priority. In float32, rounding could pick a row of 0."""
+        """Draws rows in proportion to priority. float32 could pick a row whose priority is 0."""
         total = self.priorities.cumsum(dim=0, dtype=torch.float64)
         points = total[-1] * torch.rand(batch_size, dtype=total.dtype, device=total.device)
         return torch.searchsorted(total, points, right=True).clamp(max=self.capacity - 1)
@@ -813,7 +813,8 @@ def main(args: Args | None = None) -> None:
             run.log(episode)
             if run.every(100) and losses:
                 run.log(losses | replay_metrics(agent, replay))
-            if run.every(250) and losses:  # fork_rng keeps this from changing training's draws
+            if run.every(250) and losses:
+                # fork_rng restores the random generators, so measuring does not change training.
                 with torch.random.fork_rng([device] if run.gpu else []):
                     run.log(gradients(beta))
             if run.every(10_000):  # as in Figures 4 to 6

@@ -649,7 +649,7 @@ class ReplayBuffer(nn.Module):
         self.next_row += 1
 
     def draw(self, batch_size: int) -> Tensor:
-        """Draws rows in proportion to priority. In float32, rounding could pick a row of 0."""
+        """Draws rows in proportion to priority. float32 could pick a row whose priority is 0."""
         total = self.priorities.cumsum(dim=0, dtype=torch.float64)
         points = total[-1] * torch.rand(batch_size, dtype=total.dtype, device=total.device)
         return torch.searchsorted(total, points, right=True).clamp(max=len(total) - 1)
@@ -845,12 +845,16 @@ class Agent(nn.Module):
             losses["total"] = rl + args.ssl_weight * losses["ssl"]
         return losses, cross_entropy.detach()
 
+    def n_and_gamma(self) -> tuple[Tensor, Tensor]:
+        """The return's length and the discount, at this many updates since the last reset."""
+        progress = self.updates * self.args.variant.batches / ANNEALING_UPDATES
+        return annealed(self.args, progress)
+
     def update(self, replay: ReplayBuffer) -> dict[str, Tensor]:
         args = self.args
 
         # 1. Sample. n and gamma are tensors, so that a CUDA graph follows them.
-        progress = self.updates * args.variant.batches / ANNEALING_UPDATES
-        n, gamma = annealed(args, progress)
+        n, gamma = self.n_and_gamma()
         batch = replay.batch(replay.draw(args.batch_size), n, gamma)
 
         # 2. Descend. Nothing is clipped.
@@ -936,7 +940,8 @@ def main(args: Args | None = None) -> None:
                 run.log({"charts/epsilon": epsilon})
             if run.every(100) and losses:
                 run.log(losses | replay_metrics(agent, replay))
-            if run.every(250) and losses:  # fork_rng keeps this from changing training's draws
+            if run.every(250) and losses:
+                # fork_rng restores the random generators, so measuring does not change training.
                 with torch.random.fork_rng([device] if run.gpu else []):
                     run.log(gradients())
             if run.every(10_000):  # as in Figures 4 to 6 of Cagatan and Akgun
@@ -1155,9 +1160,8 @@ def replay_metrics(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
 
 def measure_gradients(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
     """The gradients' norms on a fresh batch, which is not learned from."""
-    args = agent.args
-    n, gamma = annealed(args, agent.updates * args.variant.batches / ANNEALING_UPDATES)
-    losses, _ = agent.loss(replay, replay.batch(replay.draw(args.batch_size), n, gamma))
+    n, gamma = agent.n_and_gamma()
+    losses, _ = agent.loss(replay, replay.batch(replay.draw(agent.args.batch_size), n, gamma))
     return gradient_norms(agent, losses)
 
 
