@@ -125,7 +125,9 @@ def is_wanted(source: Source, paths: dict[str, Path]) -> bool:
     if source.checkpoint is not None and paths["observation"] in existing:
         print(f"{paths['observation']} exists and is kept; {source.path} is not read")
     elif existing:
-        fix = "move it away" if source.checkpoint is not None else "change --checkpoint or --name"
+        fix = f"leave {source.path} out if it is imported already, or change --checkpoint or --name"
+        if source.checkpoint is not None:
+            fix = "move it away"
         sys.exit(f"error: {existing[0]} exists; {fix}")
     return not existing
 

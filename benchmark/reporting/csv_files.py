@@ -1,6 +1,8 @@
 """Reads a CSV file of final scores. Each column must have a name from COLUMNS, or it is refused."""
 
+import itertools
 import re
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ WANTED = (
 # What a column may be called, in lower case, and without signs except those between two numbers.
 SCORE = "(game|final|eval|mean|average|avg|raw|episode|episodic)*(score|return|reward)s?"
 RUN = "(seed|run|trial)"
-DERIVED = "((human)?normali[sz]ed|hns|std|stdev|stddev|sem|stderr|error)"
+DERIVED = "((human)?normali[sz]ed|hns|sd|std|stdev|stddev|sem|stderr|error)"
 COLUMNS = {
     "game": "(game|env|environment|task)(s|name|id)?",
     "method": "(method|agent|algorithm|algo|model|variant|exp)(name)?",
@@ -27,10 +29,14 @@ COLUMNS = {
     "derived": rf"({RUN}\d+)?({SCORE})?{DERIVED}({SCORE})?",
     "summary": f"(mean|average|avg|median|iqm)({SCORE})?",
     "cost": rf"({RUN}\d+)?(wall|train|training)?(hours?|minutes?|seconds?|duration)"
-    "|(wall|train|training|run)time|fps|sps|(episode)?length|eval(episodes|timesteps)",
+    "|(wall|train|training|run)time|fps|sps|(episode)?length|n?evalepisodes",
+    "evaluation steps": "evaltimesteps",  # alone, it could be the step of the evaluation
     "remark": "time|random|human|notes?|comments?",
     "row number": r"(unnamed\d+|index)?",
 }
+# What a cell of an ignored column may hold: a number or a mark for none, and words but no budget.
+NUMBER_OR_NONE = r"(?i)[-+\d.,e%\s\N{MINUS SIGN}]*|nan?|#\S+"
+MENTIONS_BUDGET = r"\d[kKM]\b|\d\s*(step|frame)"
 UNITS = {"k": 1_000, "m": 1_000_000}
 
 
@@ -54,20 +60,17 @@ def named(header: list[str], *roles: str) -> list[int]:
     return [i for i, name in enumerate(plain) if re.fullmatch(pattern, name)]
 
 
-def header_and_rows(path: Path) -> tuple[list[str], list[list[str]]]:
+def header_and_rows(path: Path, table: list[list[str]]) -> tuple[list[str], list[list[str]]]:
     """The header and the rows below it, all of one length. A title above them is passed over."""
-    try:
-        table = clevercsv.read_table(str(path))
-    except clevercsv.Error:
-        raise ValueError(f"it is not a table. {WANTED}") from None
     rows = [[cell.strip() for cell in row] for row in table if "".join(row).strip()]
     top = next((i for i, row in enumerate(rows) if len(row) > 1 and named(row, "game")), None)
     if top is None:
         raise ValueError(f"no column names the game or task; it begins {rows[:1]!r:.80}. {WANTED}")
     header, *body = rows[top:]
     for row in rows[:top]:
-        if len(row) == len(header) and sum(map(bool, row[1:])) > 1:
+        if named(header, "run") and any(row[1:]):  # it may say which runs are which method's
             raise ValueError(f"it has a second header row, {row}; give a method column. {WANTED}")
+        print(f"warning: in {path}, {row} is above the header, and is not read", file=sys.stderr)
     if not body:
         raise ValueError("it has a header and no scores")
     for row in body:
@@ -78,20 +81,22 @@ def header_and_rows(path: Path) -> tuple[list[str], list[list[str]]]:
 
 
 def counts_rows(header: list[str], place: int, values: list[str]) -> bool:
-    """A filtered table skips numbers, and joined tables repeat them. Those need seeds too."""
+    """A filtered table skips numbers, and joined tables count again. Those two need seeds too."""
     if not all(x.isdecimal() for x in values):
         return False
-    are_small = max(map(int, values)) <= len(values)
-    are_distinct = len(set(values)) == len(values)
-    if named(header, "seed", "run"):
-        return are_small or (are_distinct and header[place].lower() != "index")
-    return are_small and are_distinct
+    numbers = [int(x) for x in values]
+    if not named(header, "seed", "run"):
+        return max(numbers) <= len(numbers) == len(set(numbers))
+    could_be_steps = max(numbers) > (len(numbers) if header[place].lower() == "index" else 9_999)
+    could_be_groups = any(a == b != 0 for a, b in itertools.pairwise(numbers))  # 1, 1, 2, 2
+    return not (could_be_steps or could_be_groups)
 
 
 def check_columns(header: list[str], rows: list[list[str]]) -> list[int]:
     """Refuses any column that is not known. Returns the places of those that hold scores."""
     runs = named(header, "run")
-    known = named(header, "game", "method", "budget", "derived", "cost", "remark")
+    known = named(header, "game", "method", "budget", "cost")
+    known += named(header, "evaluation steps") if named(header, "budget") else []
     known += [*runs, *named(header, "summary")] if runs else named(header, "score", "seed")
     for i, name in enumerate(header):
         values = [row[i] for row in rows]
@@ -102,7 +107,9 @@ def check_columns(header: list[str], rows: list[list[str]]) -> list[int]:
         elif i in named(header, "seed"):
             fits = i in known and all(re.fullmatch(rf"(?i){RUN}?\W?_?\d+(\.0)?", x) for x in values)
         elif i in named(header, "derived"):
-            fits = all(re.fullmatch(r"(?i)[-+\d.,e%\s\N{MINUS SIGN}]*|nan", x) for x in values)
+            fits = all(re.fullmatch(NUMBER_OR_NONE, x) for x in values)
+        elif i in named(header, "remark"):
+            fits = not any(re.search(MENTIONS_BUDGET, x) for x in values)
         else:
             fits = i in known
         if not fits:
@@ -114,9 +121,11 @@ def check_columns(header: list[str], rows: list[list[str]]) -> list[int]:
             )
 
     scores = runs or named(header, "score")
-    counts = [len(named(header, role)) for role in ("game", "seed", "budget")]
-    if not scores or max(counts) > 1 or (len(scores) > 1 and not runs):
-        raise ValueError(f"its columns are {', '.join(filter(None, header))}. {WANTED}")
+    if not scores:
+        raise ValueError(f"none of {', '.join(filter(None, header))} is a raw score. {WANTED}")
+    for role in "game", "seed", "budget", "score":
+        if len(alike := [header[i] for i in named(header, role)]) > 1:
+            raise ValueError(f"both {alike[0]!r} and {alike[1]!r} name the {role}; keep one")
     if len({re.sub(r"\D", "", header[i]) for i in runs}) < len(runs):
         raise ValueError(f"its columns {', '.join(header)} name a run twice. {WANTED}")
     return scores
@@ -133,9 +142,12 @@ def check_runs(header: list[str], rows: list[list[str]]) -> None:
     repeated = len(set(runs)) < len(runs)
     for i in named(header, "remark", "budget", "cost") if repeated else named(header, "remark"):
         if len({row[i] for row in rows}) > 1:
-            varies = f"its column {header[i]!r} varies within a game, so the rows may not be runs"
-            budget = i in named(header, "budget")
-            raise ValueError(curves(header[i]) if budget else f"{varies}; remove it. {WANTED}")
+            if i in named(header, "budget"):
+                raise ValueError(curves(header[i]))
+            raise ValueError(
+                f"its column {header[i]!r} varies within a game, so the rows may not be runs; keep"
+                f" only each run's final row, and then remove the column. {WANTED}"
+            )
     if repeated and (seed or named(header, "run")):
         raise ValueError(f"it names {max(runs, key=runs.count)} twice; name it once")
 
@@ -167,7 +179,11 @@ def budget_of(header: list[str], rows: list[list[str]]) -> tuple[int | None, boo
 
 def read_csv(path: Path) -> dict[str, Scores]:
     """A row for each run, or a row for each game with a column for each run."""
-    header, rows = header_and_rows(path)
+    try:
+        dialect = clevercsv.detect_dialect(str(path))
+        header, rows = header_and_rows(path, clevercsv.read_table(str(path), dialect))
+    except clevercsv.Error:
+        raise ValueError(f"it is not a table. {WANTED}") from None
     scores = check_columns(header, rows)
     (game,) = named(header, "game")
     method = named(header, "method")
@@ -184,14 +200,15 @@ def read_csv(path: Path) -> dict[str, Scores]:
             check_runs(header, same_game)
         own = [row for same_game in games.values() for row in same_game]
         found[name] = Scores({each: [] for each in games}, *budget_of(header, own))
-    may_be_empty = bool(named(header, "run"))  # a game may have fewer runs than there are columns
-    cells = [(row, row[i]) for row in rows for i in scores if row[i] or not may_be_empty]
-    for (row, _), score in zip(cells, as_numbers(cells), strict=True):
+    cells = [(row, row[i]) for row in rows for i in scores]
+    if named(header, "run"):  # a game may have fewer runs than there are columns
+        cells = [(row, text) for row, text in cells if text not in ("", "NA")]
+    for (row, _), score in zip(cells, as_numbers(cells, dialect.delimiter), strict=True):
         found[" ".join(row[i] for i in method)].contents[row[game]].append(score)
     return found
 
 
-def as_numbers(cells: list[tuple[list[str], str]]) -> list[float]:
+def as_numbers(cells: list[tuple[list[str], str]], separator: str) -> list[float]:
     """All with a decimal point or all with a decimal comma, and perhaps marks at the thousands."""
     texts = [re.sub(r"[^\S ]|'", "", text).replace("\N{MINUS SIGN}", "-") for _, text in cells]
     readings: list[list[float]] = []
@@ -206,7 +223,8 @@ def as_numbers(cells: list[tuple[list[str], str]]) -> list[float]:
     if not readings:
         row, text = cells[min(misfits, key=len)[0]]
         raise ValueError(f"in the row {row}, {text!r} is not a number like the others")
-    if readings[0] != readings[-1] and not all("." in text for text in texts):
+    # Where 1.032 means 1032, the comma is the decimal mark, and so does not separate the cells.
+    if readings[0] != readings[-1] and (separator != "," or "," in "".join(texts)):
         text = next(text for text in texts if re.search("[.,]", text))
-        raise ValueError(f"{text} could be decimals or thousands; save it as 1234.00")
+        raise ValueError(f"{text} could be decimals or thousands; save it with two decimals")
     return readings[0]

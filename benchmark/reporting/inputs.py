@@ -53,7 +53,8 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
             results.append(folder / "results.json")
         elif any(name in ("checkpoint.pt", "log.txt") or "tfevents" in name for name in names):
             unfinished.append(folder)
-        scores += score_files(folder, names)
+        if folder == root or not folder.name.startswith("."):  # as in .ipynb_checkpoints
+            scores += score_files(folder, names)
     if not (unfinished or scores):
         sys.exit(f"error: there is no run or score file under {root}")
     if not (unfinished or any(map(is_a_runs, results))):

@@ -8,15 +8,11 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from reporting.csv_files import WANTED, Scores, named, read_csv
-from reporting.games import ATARI, RANDOM_AND_HUMAN, WHOLE_RUN, game_of, is_task
+from reporting.csv_files import WANTED, Scores, read_csv
+from reporting.games import ATARI, NAMES, RANDOM_AND_HUMAN, WHOLE_RUN, game_of, is_task
 from reporting.methods import Method, numbers
 
 SUFFIXES = (".json", ".csv", ".tsv")
-SUMMARY = (  # a row's name that is no game
-    r"(?i)(?<![a-z])((geo)?mean|median|iqm|average|avg|total|overall|all|sum|std|sd|sem|min|max|best"
-    r"|gap|(super)?human|hns)(?![a-z])"
-)
 
 
 def read_file(path: Path) -> dict[str, Scores]:
@@ -46,13 +42,12 @@ def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_scores(path: Path, contents: dict[str, Any]) -> Method:
     """A {game: [score per run]} file."""
+    if unknown := [text for text in contents if game_of(text) not in NAMES.values()]:
+        problem = f"no Atari game or DMControl task is called {', '.join(map(repr, unknown[:20]))}"
+        raise ValueError(f"{problem}; correct the name, or remove its scores. {WANTED}")
     scores: dict[str, list[float]] = {}
     for text, values in contents.items():
         game = game_of(text)
-        if game not in ATARI and not is_task(game) and re.search(SUMMARY, text):
-            raise ValueError(f"{text!r} is a summary and not a game; leave it out")
-        if named([text], "seed", "budget"):
-            raise ValueError(f"{text!r} is not a game. {WANTED}")
         if game in scores:
             raise ValueError(f"it names {game} twice, the second time as {text!r}; name it once")
         try:
@@ -65,8 +60,7 @@ def read_scores(path: Path, contents: dict[str, Any]) -> Method:
     if tasks and games:
         raise ValueError(f"{tasks[0]} is a DMControl task and {games[0]} is not; split the file")
     if not tasks and not games:
-        some = list(scores)[:3]
-        raise ValueError(f"it names no Atari game or DMControl task, but {some}. {WANTED}")
+        raise ValueError(f"it names no Atari game or DMControl task. {WANTED}")
     played = {game: runs for game, runs in scores.items() if runs}
     unplayed = [game for game in scores if game not in played]
     name = path.name.removesuffix(".gz").rsplit(".", 1)[0]

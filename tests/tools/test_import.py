@@ -510,7 +510,9 @@ def test_a_signal_leaves_nothing_and_data_is_never_replaced(monkeypatch):
     assert files_under() == []
     run("mine.npy")
     write_npy("mine.npy", [7])
-    with pytest.raises(SystemExit, match=r"observation_0\.gz exists; change --checkpoint"):
+    with pytest.raises(
+        SystemExit, match=r"observation_0\.gz exists; leave .* or change --checkpoint"
+    ):
         run("mine.npy")
     run("mine.npy --checkpoint 1")
     assert [imported("mine", number)["observation"] for number in (0, 1)] == [VALUES, [7]]

@@ -15,6 +15,7 @@ from made_up_runs import row, write_run
 from reporting import games as report_games
 from reporting import inputs as report_inputs
 from reporting import statistics as report_statistics
+from short_runs import sac
 
 SCORES = {"Boxing": [6.1, 12.1], "Alien": [1032.5, 900]}
 PER_RUN = """\
@@ -52,13 +53,19 @@ def read(name, contents):
         "task,seed,step,return\nBoxing,1,99,6.1\nBoxing,2,98,12.1\nAlien,1,99,1032.5\nAlien,2,99,900",
         "game,run 1,run 2,Average score\nBoxing,6.1,12.1,9.1\nAlien,1032.5,900,966.25\n",
         "game,run 1,run 1 (std),run 2,run 2 (std),\nBoxing,6.1,2,12.1,4,\nAlien,1032.5,1,900,1,\n",
-        PER_RUN.replace("\n2,", "\n0,").replace("\n3,", "\n1,"),  # two tables joined, as BBF's are
+        PER_RUN.replace("\n2,", "\n0,").replace("\n3,", "\n1,"),  # two tables joined
+        PER_RUN.replace("\n2,", "\n7,").replace("\n3,", "\n1,"),  # with gaps, as in BBF's file
         PER_RUN.replace("\n2,", "\n19,").replace("\n3,", "\n29,"),  # and a filtered one
         "index,game,score\n0,Boxing,6.1\n1,Boxing,12.1\n2,Alien,1032.5\n3,Alien,900\n",
         "game,seed 1,seed 1 std,seed 2,seed 2 std\nBoxing,6.1,2,12.1,4\nAlien,1032.5,1,900,1\n",
         "game,run1_score,run1_minutes,run2_score\nBoxing,6.1,240,12.1\nAlien,1032.5,230,900\n",
         "game,seed,hour,score\nBoxing,1,1.5,6.1\nBoxing,2,1.7,12.1\nAlien,1,2,1032.5\nAlien,2,3,900",
         "Game,Seed 1,Seed 2,Seed 3\natari_boxing,6.1,12.1,\natari_alien,1032.5,,900\n",
+        '"","game","seed.1","seed.2","seed.3","sd"\n'  # as R writes it
+        '"1","Boxing",6.1,12.1,NA,NA\n"2","Alien",NA,1032.5,900,93.7\n',
+        "game,seed 1,seed 2,std\nBoxing,6.1,12.1,#DIV/0!\nAlien,1032.5,900,93.7\n",
+        "game,run 1,run 2,n_timesteps,eval_timesteps,time\n"
+        "Boxing,6.1,12.1,100k,600123,5m\nAlien,1032.5,900,100k,598001,2h\n",
     ],
 )
 def test_a_csv_however_it_is_saved(contents):
@@ -78,6 +85,25 @@ def test_a_game_with_no_score_gets_a_note(name, contents, printed):
     assert row(out, "Pong") == ["7.0 ± 5.7"] and "x has no run of Alien." in out
 
 
+def test_a_line_above_the_header_is_shown_as_not_read(capsys):
+    assert read("x.csv", "PPO, 10M steps, 2 seeds\ngame,seed,score\nPong,1,20\nPong,2,21\n")
+    assert "'10M steps', '2 seeds'] is above the header" in capsys.readouterr().err
+
+
+def test_three_decimals_between_commas():
+    contents = "game,seed,score\nBoxing,1,12.333\nFreeway,1,0\n"
+    assert read("x.csv", contents) == {"x": {"Boxing": [12.333], "Freeway": [0]}}
+
+
+@pytest.mark.gl
+def test_the_tasks_are_those_of_the_suite():
+    sac.load_task("cartpole-swingup").physics.free()  # which picks the GL library, once for all
+    from dm_control import suite
+
+    assert sorted(report_games.TASKS) == sorted(map("-".join, suite.ALL_TASKS))
+    assert [report_games.game_of(task) for task in report_games.TASKS] == report_games.TASKS
+
+
 def test_a_column_of_methods():
     contents = "agent,game,seed,score\na,Pong,1,3\nb,Pong,1,4\n"
     assert read("all.csv", contents) == {"a": {"Pong": [3]}, "b": {"Pong": [4]}}
@@ -95,7 +121,7 @@ def test_a_json_file(encoding, printed):
 @pytest.mark.parametrize(
     ("usual", "spellings"),
     [
-        ("UpNDown", ["atari_up_n_down", "upndown", "UpNDownNoFrameskip-v4"]),
+        ("UpNDown", ["atari_up_n_down", "upndown", "Up and Down", "UpNDownNoFrameskip-v4"]),
         ("BeamRider", ["beamrider", "Beam Rider", "atari_beam_rider"]),
         ("ball_in_cup-catch", ["cup_catch", "dmc_cup_catch", "Cup Catch", "ball-in-cup-catch"]),
         ("finger-turn_hard", ["dmc_finger_turn_hard", "Finger Turn Hard", "FingerTurnHard"]),
@@ -191,13 +217,27 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
         ("a.csv", "game,seed 1,seed 1.1\nPong,1,9\n", r"its column 'seed 1\.1'"),
         ("a.csv", "game,seed_0_500,seed_0_900\nPong,1,9\n", "its column 'seed_0_500'"),
         ("a.csv", "game,seed 1 reward,Seed 1 score\nPong,1,9\n", "name a run twice"),
-        ("a.csv", "game,trial,seed,score\nPong,0,0,1\nPong,1,0,9\n", "its columns are"),
+        ("a.csv", "game,trial,seed,score\nPong,0,0,1\n", "'trial' and 'seed' name the seed"),
+        ("a.csv", "game,steps,frames,score\nPong,1,4,9\n", "'steps' and 'frames' name the budget"),
+        ("a.csv", ",,game,seed,score\n1,0,Pong,1,1\n1,1,Pong,2,2\n2,0,Pong,3,9\n", "column 1,"),
+        ("a.csv", ",game,seed,score\n100000,Pong,1,1\n500000,Pong,2,9\n", "column 1, which has"),
+        ("a.csv", "game,seed,time,score\nPong,1,10M,20\nPong,2,10M,21\n", "'time' holds 10M"),
+        ("a.csv", "game,score,notes\nPong,20,at 500000 steps\n", "its column 'notes'"),
+        ("a.csv", "game,seed,eval_timesteps,score\nPong,1,9,1\nPong,2,99,9\n", "'eval_timesteps'"),
+        ("a.csv", "game,return,length\nPong,-21,800\nPong,3,2500\n", "only each run's final row"),
+        ("a.csv", "SPR,,,BBF,\ngame,seed 1,seed 2,seed 3,seed 4\nPong,1,2,3,4\n", "second header"),
+        ("a.csv", "game,seed 1\n100k steps,\nPong,3\n10M steps,\nAlien,700\n", "'10M steps'"),
+        ("a.csv", "task,score\nwalker-walk,600\nWalker mean,400\n", "is called 'Walker mean'"),
+        ("a.json", '{"cheetah_run_100k": [3], "cheetah_run_500k": [6]}', "'cheetah_run_100k'"),
+        ("a.json", '{"cheetah_run": [300], "cheetah_run_std": [20]}', "called 'cheetah_run_std'"),
+        ("a.json", '{"Pong": [-20, 4], "epoch": [1, 2]}', "is called 'epoch'"),
+        ("a.csv", "game;score\nPrivateEye;15.100\nPrivateEye;14.020\n", "decimals or thousands"),
         ("a.csv", "game,scores\nAlien,780 820 910\n", "is not a number"),
         ("a.csv", 'game,scores\nAlien,"780,820,910"\n', "is not a number"),
         ("a.csv", "env,score\nPongNoFrameskip-v4,1\nALE/Pong-v5,9\n", "names Pong twice"),
         ("a.csv", "game,seed,budget,score\nPong,0,4k frames,1\nPong,1,4k steps,9", "one unit"),
         ("a.csv", "game,score,normalized\nPong,3,False\nPong,0.6,True\n", "column 'normalized'"),
-        ("a.json", '{"Pong": [1, 9], "steps": [10, 50]}', "'steps' is not a game"),
+        ("a.json", '{"Pong": [1, 9], "steps": [10, 50]}', "is called 'steps'"),
         ("a.csv", "game,run,score\nPong,SPR,1\nPong,BBF,9\n", "its column 'run' holds SPR"),
         ("a.csv", "game,run 1,run 1 (best)\nPong,1,9\n", r"its column 'run 1 \(best\)'"),
         ("a.csv", "game,score,seed 2\nPong,1,9\n", "its column 'score'"),
@@ -244,16 +284,16 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
             '[{"game": "Pong", "HNS": 1}]',
             "records with the keys game, HNS. The report wants",
         ),
-        ("a.csv", "game,seed,HNS\nPong,1,0.5\n", "its columns are game, seed, HNS"),
-        ("a.csv", "game,score,eval_return\nPong,1,2\n", "its columns are"),
+        ("a.csv", "game,seed,HNS\nPong,1,0.5\n", "none of game, seed, HNS is a raw score"),
+        ("a.csv", "game,score,eval_return\nPong,1,2\n", "'score' and 'eval_return' name the score"),
         ("a.csv", "Game,Random,Human,Ours\nPong,-20.7,14.6,3\n", "its column 'Ours'"),
         ("a.csv", "seed,Pong,Alien\n1,2,3\n", "no column names the game or task"),
         ("a.json", '{"Pong": [1], "Pong": [2]}', "names Pong twice"),
         ("a.json", '{"Pong": [1], "pong": [2]}', "names Pong twice"),
         ("a.csv", "game,seed,score\nPong,1,3\nPong,1,4\n", "names Pong 1 twice"),
         ("a.csv", "game,run 1,run 2\nPong,1,3\nPong,1,4\n", "names Pong twice"),
-        ("a.json", '{"cheetah-run": [9], "Mean": [9]}', "'Mean' is a summary"),
-        ("a.csv", "game,score\nPong,3\nMedian HNS,4\n", "'Median HNS' is a summary"),
+        ("a.json", '{"cheetah-run": [9], "Mean": [9]}', "is called 'Mean'"),
+        ("a.csv", "game,score\nPong,3\nMedian HNS,4\n", "is called 'Median HNS'"),
         ("a.json", '{"cheetah-run": [9], "Pong": [9]}', "split the file"),
         ("a.csv", 'game;score\nAlien;"1,032"\nKrull;900\n', "decimals or thousands"),
         ("a.csv", "game;score\nAlien;1.032\nKrull;900\n", "decimals or thousands"),
@@ -300,6 +340,8 @@ def test_a_folder_of_files_with_one_stem(printed):
     Path("scores/rest.v2.json").write_text('{"Boxing": [12.1]}')
     Path("scores/results.json").write_text('{"Boxing": [3]}')
     Path("scores/._ours.csv").write_bytes(b"\0\5")
+    Path("scores/.ipynb_checkpoints").mkdir()
+    Path("scores/.ipynb_checkpoints/ours-checkpoint.csv").write_text(PER_RUN)
     out = printed("scores")
     assert (
         "| Game | ours (scores/ours.csv) | rest.v2 | results | ours (scores/old/ours.json) |" in out
