@@ -180,7 +180,7 @@ def budget_of(header: list[str], rows: list[list[str]]) -> tuple[int | None, boo
 def read_csv(path: Path) -> dict[str, Scores]:
     """A row for each run, or a row for each game with a column for each run."""
     try:
-        dialect = clevercsv.detect_dialect(str(path))
+        dialect: Any = clevercsv.detect_dialect(str(path))
         header, rows = header_and_rows(path, clevercsv.read_table(str(path), dialect))
     except clevercsv.Error:
         raise ValueError(f"it is not a table. {WANTED}") from None
