@@ -68,7 +68,8 @@ def find_sources(paths: list[Path], run: int | None, name: str | None) -> list[S
     """Each file of a published dataset is a source. So are all recordings of one name together."""
     sources = []
     recordings: dict[str, list[Path]] = {}
-    for path in dict.fromkeys(path.expanduser() for path in paths):
+    expanded = [path.expanduser() for path in paths]
+    for path in {path.resolve(): path for path in expanded}.values():  # each once
         if not path.exists():
             sys.exit(f"error: there is no {path}")
         if datasets := find_datasets(list(walk(path))):

@@ -15,7 +15,7 @@ WORDS = {
     "frames": r"obs(?:ervations?)?|frames?|images?|states?|videos?",
     "action": r"act(?:ions?|s)?",
     "reward": r"rew(?:ards?|s)?",
-    "last": r"dones?|terminals?|terminat(?:ed|ions?)|truncat(?:ed|ions?)|timeouts?",
+    "last": r"dones?|is.?last|(?:is.)?termina(?:ls?|ted|tions?)|truncat(?:ed|ions?)|timeouts?",
     "first": r"episode.?starts?|is.?first",
 }
 
@@ -31,8 +31,9 @@ def field_of(file: Path) -> str | None:
 
 
 def rest_of(name: str, field: str) -> str:
-    """3, of video3_actions and of video3."""
-    return re.sub(r"[\W_]", "", re.sub(word("frames"), "", re.sub(word(field), "", name)))
+    """The words and numbers that are left: "ep 3", of ep3_actions and of ep_3_obs."""
+    rest = re.sub(word("frames"), "", re.sub(word(field), "", name))
+    return " ".join(re.findall(r"\d+|[^\W\d_]+", rest))
 
 
 def attach_columns(recordings: list[Recording], given: set[Path]) -> None:
@@ -55,7 +56,11 @@ def attach_columns(recordings: list[Recording], given: set[Path]) -> None:
             owners = names.get(rest, [])
             if not rest and not owners and (inside or file in given):
                 owners = inside or near
+            if not rest and not owners:
+                print(f"warning: {file} is not read; give its folder to use it", file=sys.stderr)
             if len(owners) == 1:
+                if field in ("action", "reward") and (other := dict(owners[0].columns).get(field)):
+                    sys.exit(f"error: both {other} and {file} hold {field}s; move one away")
                 print(f"{owners[0].path} goes with {file.name}")
                 owners[0].columns.append((field, file))
                 unclaimed.discard(file)

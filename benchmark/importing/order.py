@@ -15,13 +15,14 @@ EPISODE_WORDS = (
     "eps?|episode|demo|traj(ectory)?|rollout|trial|game|run|take|seed|env|cam(era)?|view"
 )
 LABELS = (  # parts of a name that say nothing about order: an Atari action, a score, ...
-    r"[\W_](?:NOOP|FIRE|UP|DOWN|LEFT|RIGHT)+$|(?<=\d)[\W_](?:action|reward|score|lives)_?-?[\d.]+"
+    r"[\W_](?:NOOP|FIRE|UP|DOWN|LEFT|RIGHT)+$|(?<=\d)[\W_](?:action|reward|score|lives)[_=]?-?[\d.]+"
 )
 DATE = r"(?:19|20)\d\d\D?[01]\d\D?[0-3]\d"
 CLOCK = rf"{DATE}\D{{0,4}}[0-2]\d\D?\d\d\D?\d\d|[0-2]\d[-.:h][0-5]\d[-.:m][0-5]\d"
+CLOCK += r"|\d{4}-[01]\d-[0-3]\d(?:\D[0-2]\d[-.:h][0-5]\d)?$"  # a day, or a minute
 NUMBER = re.compile(  # its whole part, and then its fraction if it has one
-    rf"(?i)({CLOCK})(?:\D(?:frame_?|step_?)?(\d+))?(?!\d|.*[ap]m\b)"  # 2024-01-31_12-00-59.250
-    r"|(\d{10}(?=[_-]\d)|\d+(?=[_-]\d{9}(?!\d)))[_-](\d+)"  # SECONDS_NANOSECONDS
+    rf"(?i)({CLOCK})(?:\D(?:frame_?|step_?)?(\d+))?(?!\d|.*(?<![a-z])[ap]m\b)"  # 12-00-59.250
+    r"|(1\d{9}(?=[_-]\d)|(?<![a-z\d])\d+(?=[_-]\d{9}(?!\d)))[_-](\d+)"  # SECONDS_NANOSECONDS
     r"|((?:(?<![^_=])-)?\d+)(?:\.(\d+))?"  # 7.05; t_-6 is negative, and t-6 is not
 )
 Digits = tuple[str, str]  # a number's whole part and fraction
@@ -64,25 +65,42 @@ def readings(numbers: list[Digits]) -> list[list]:
 def may_run_otherwise(numbers: list[Digits]) -> bool:
     """True if every minus sign could be a hyphen, or if a clock or counter may have begun again."""
     wholes = sorted({int(whole) for whole, _ in numbers})
-    cycle = {4: 10_000, 6: 24_00_00}.get(min(len(whole) for whole, _ in numbers), 0)
+    cycle = {3: 10**3, 4: 10**4, 5: 10**5, 6: 24_00_00}.get(
+        min(len(whole) for whole, _ in numbers), 0
+    )
     largest_gap = max((b - a for a, b in itertools.pairwise(wholes)), default=0)
     wraps = 0 < cycle - wholes[-1] + wholes[0] < largest_gap and wholes[-1] < cycle
     return wraps or all(whole.startswith("-") for whole, _ in numbers)
 
 
+def may_be_two_counters(numbers: list[Digits]) -> bool:
+    """0.000, 0.001, 1.000, 1.001 may be two episodes, because no fraction gets near 1."""
+    wholes = {whole for whole, _ in numbers}
+    stays_low = all(fraction < "5" for _, fraction in numbers)  # as text: by its first digit
+    return 1 < len(wholes) < len(set(numbers)) and max(map(len, wholes)) < 6 and stays_low
+
+
 def in_order(files: list[Path], columns: list[list[Digits]]) -> list[Path]:
-    """One episode. Every number that varies must be each image's own, and give the same order."""
+    """One episode. Every number that varies must give the same order, and be each image's own.
+
+    The exception is a clock beside a finer counter, since several images may fall in one second.
+    """
+    varying = [column for column in columns if len(set(column)) > 1] or [[("0", "")] * len(files)]
     order: list[Path] = []
-    for column in [x for x in columns if len(set(x)) > 1] or [[("0", "")] * len(files)]:
+    for column in sorted(varying, key=lambda column: len(set(column)), reverse=True):
+        may_tie = bool(order) and len(column[0][0]) >= 10
         for times in readings(column):
-            ranked = sorted(zip(times, files, strict=True))
-            for (time, file), (next_time, following) in itertools.pairwise(ranked):
-                if time == next_time:
+            time_of = dict(zip(files, times, strict=True))
+            ranked = sorted(order or files, key=time_of.__getitem__)
+            for file, following in itertools.pairwise(ranked):
+                if time_of[file] == time_of[following] and not may_tie:
                     refuse([file, following], "share a number, which leaves the order unclear")
             if may_run_otherwise(column):
-                refuse([ranked[0][1], ranked[-1][1]], "could come in either order")
-            order = order or [file for _, file in ranked]
-            for file, (_, other) in zip(order, ranked, strict=True):
+                refuse([ranked[0], ranked[-1]], "could come in either order")
+            if may_be_two_counters(column):
+                refuse([ranked[0], ranked[-1]], "could be of one episode or of two")
+            order = order or ranked
+            for file, other in zip(order, ranked, strict=True):
                 if file != other:
                     refuse([file, other], "could come in either order")
     return order
@@ -92,19 +110,25 @@ def episodes_of(files: list[Path]) -> dict[str, list[Path]]:
     """Each episode's images in order, under a name such as ep3."""
     parsed = {file: parse(file) for file in files}
     words, first_numbers = parsed[files[0]]
+    for file, (own_words, _) in parsed.items():
+        if own_words != words:
+            refuse([files[0], file], "are named in different ways")
+
     marked = [  # the places of the episodes' numbers. A long one, as in cam_120058, is a time
         i
         for i, (whole, _) in enumerate(first_numbers)
         if re.search(rf"(?i)(?<![a-z])({EPISODE_WORDS})[\W_]?$", words[i]) and int(whole) < 10_000
     ]
+    # If each image would be an episode, as with ep0_cam_7, the last of those numbers is the time.
+    if len({tuple(numbers[i] for i in marked) for _, numbers in parsed.values()}) == len(files):
+        marked = marked[:-1]
+
     episodes: dict[str, list[Path]] = {}
-    for file, (own_words, numbers) in parsed.items():
-        if own_words != words:
-            refuse([files[0], file], "are named in different ways")
+    for file, (_, numbers) in parsed.items():
         if any(numbers[i][1] and numbers[i][0] != first_numbers[i][0] for i in marked):
             refuse([files[0], file], "could be of one episode or of two")  # as in ep1.0000
         name = "".join(words[i] + numbers[i][0] for i in marked)
-        episodes.setdefault(name if len(numbers) > 1 else "", []).append(file)  # run_7 is a time
+        episodes.setdefault(name, []).append(file)
 
     for name, images in episodes.items():
         columns = [[parsed[file][1][i] for file in images] for i in range(len(first_numbers))]

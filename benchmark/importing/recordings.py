@@ -37,6 +37,7 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
     folders: dict[Path, list[Path]] = {}
     arrays = [x for x in files if x.suffix.lower() == ".npy" and len(shape_of(x)) >= 3]
     copies = one_step_later(arrays)
+    refuse_doubtful_copies([file for file in arrays if file not in copies])
     for file in files:
         suffix = file.suffix.lower()
         if suffix in IMAGES:
@@ -49,7 +50,7 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
         elif suffix == ".npy" and len(shape := shape_of(file)) >= 3:
             recordings.append(Recording(file, partial(array_frames, file), shape[0], []))
         elif not field_of(file):
-            fix = "unzip it" if suffix in ARCHIVES else "frames or actions go in .npy files"
+            fix = "unzip it" if suffix in ARCHIVES else "see docs/data.md#your-own-frames"
             print(f"warning: {file} is not read; {fix}", file=sys.stderr)
     for folder, images in folders.items():
         recordings += image_recordings(folder, images)
@@ -91,6 +92,18 @@ def one_step_later(arrays: list[Path]) -> dict[Path, Path]:
     return {file: original for file, original in copies.items() if not {file, original} & chained}
 
 
+def refuse_doubtful_copies(arrays: list[Path]) -> None:
+    """In a buffer of several episodes, next_obs is obs a step later, except where episodes end."""
+    known = set(arrays)
+    for file in arrays:
+        other = file.with_name(re.sub(r"(?i)[_-]next|next[_-]?", "", file.name, count=1))
+        if other != file and other in known:
+            sys.exit(
+                f"error: {file} is named like a copy of {other.name}, but does not repeat all of it"
+                " a step later. Move it away, or rename it if it is a recording of its own"
+            )
+
+
 def image_recordings(folder: Path, images: list[Path]) -> list[Recording]:
     episodes = episodes_of(images)
     recordings = []
@@ -125,6 +138,6 @@ def read_recordings(recordings: list[Recording]) -> Iterator[Row]:
             for field, column in columns:
                 if count < len(column) and field in ("action", "reward"):
                     row = row._replace(**{field: column[count]})
-                elif count < len(column) and column[count]:
+                elif count < len(column) - 1 and column[count]:  # the final frame ends the last one
                     row = row._replace(last=True)
             yield row

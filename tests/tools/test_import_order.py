@@ -40,6 +40,13 @@ READ = {
     "whole seconds": lambda e, t, time: f"{datetime(2024, 12, 31, 23, 59, 55) + timedelta(0, t)}",
     "nanoseconds": lambda e, t, time: f"{seconds(time)}_{1000 * time.microsecond:09}",
     "simulated time": lambda e, t, time: f"{t * 7 // 10}_{t * 7 % 10}00000000",
+    "a town's camera": lambda e, t, time: f"Town01_camera_{t:06}",
+    "one episode's camera": lambda e, t, time: f"ep0_cam_{t:04}",
+    "clock and camera": lambda e, t, time: f"{time:%Y-%m-%d_%H-%M-%S.%f}_left_cam",
+    "counter and second": lambda e, t, time: f"frame{t:04}_{seconds(time)}",
+    "action number": lambda e, t, time: f"frame_{t}_action={t % 3}",
+    "days": lambda e, t, time: f"{datetime(2024, 12, 28) + timedelta(t):%Y-%m-%d}",
+    "minutes": lambda e, t, time: f"{time + timedelta(minutes=t - 2):%Y-%m-%d_%H-%M}",
     "start and counter": lambda e, t, time: f"2024-01-31_12-00-00_{t}",
 }
 READ_AS_EPISODES = {
@@ -47,6 +54,8 @@ READ_AS_EPISODES = {
     "episode last": lambda e, t, time: f"step{t}_ep{e}",
     "cameras": lambda e, t, time: f"frame{t:03}_cam{e}",
     "episode and action": lambda e, t, time: f"ep{e}_{t}_{ACTIONS[t % 3]}",
+    "episode and camera": lambda e, t, time: f"episode_{e}_front_view_{t}",
+    "nine digits": lambda e, t, time: f"ep{e}_{t:09}",
     "episode and clock": lambda e, t, time: f"episode-{e}_{time:%Y%m%d_%H%M%S_%f}",
 }
 MAY_BE_REFUSED = {
@@ -64,6 +73,8 @@ MAY_BE_REFUSED = {
     "compact midnight": lambda e, t, time: f"{time:%H%M%S.%f}",
     "camera and clock": lambda e, t, time: f"camera_{time - timedelta(hours=11):%H%M%S_%f}",
     "camera's counter": lambda e, t, time: f"IMG_{(9996 + t) % 10000:04}",
+    "three digits": lambda e, t, time: f"img{(997 + t) % 1000:03}",
+    "five digits": lambda e, t, time: f"img{(99997 + t) % 100000:05}",
     "word first": lambda e, t, time: f"{ACTIONS[t % 3]}_{t}",
     "loss first": lambda e, t, time: f"loss{100 - t}_step{t}",
     "version-like": lambda e, t, time: f"1.{t + 1}",
@@ -109,7 +120,12 @@ def test_names_give_the_true_order_or_a_refusal(name):
         "left.png right.png",
         "1.000_rgb.png 1.011_depth.png 1.066_rgb.png",
         "ep1.0000.png ep1.0001.png ep2.0000.png",
-        "ep1_000000000.png ep1_000000001.png ep2_000000000.png",
+        "vid1_000000000.png vid1_000000001.png vid2_000000000.png",
+        "0_000000000.png 0_000000001.png 1_000000000.png",
+        "0000000000_0.png 0000000000_1.png 0000000001_0.png",
+        "shot0.1001.png shot0.1002.png shot1.1001.png",
+        "frame000.0.png frame000.1.png frame001.0.png",
+        "0_1706705999.png 1_1706705998.png 2_1706705998.png",
         "0_e0.png 1_e0.png 2_e1.png",
         "1.9.png 1.10.png 2.1.png 2.2.png",
         "12-00-58_5.png 12-00-58_25.png",
@@ -183,6 +199,58 @@ def test_arrays_that_are_only_like_copies_are_kept(episodes):
     for e, array in enumerate(arrays):
         np.save(f"play/next_{e}.npy", array)
     assert imported_episodes("play") == [array.tobytes() for array in arrays]
+
+
+def save_greys(name, values):
+    Path(name).parent.mkdir(exist_ok=True)
+    array = np.uint8(values)[:, None, None] * np.ones((84, 84), np.uint8)
+    np.save(name, array)
+    return array.tobytes()
+
+
+def test_next_observations_of_several_episodes_are_not_imported_as_more_play():
+    save_greys("play/observations.npy", [40, 41, 42, 50, 51, 52])
+    save_greys("play/next_observations.npy", [41, 42, 43, 51, 52, 53])
+    with pytest.raises(SystemExit, match=r"next_observations\.npy is named like a copy"):
+        imported_episodes("play")
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "lengths"),
+    [
+        ("dones", [0, 0, 0, 0, 0, 1], [7]),
+        ("is_terminal", [0, 0, 1, 0, 0, 1], [3, 4]),
+        ("episode_starts", [1, 0, 0, 1, 0, 0], [3, 4]),
+    ],
+)
+def test_a_final_observation_stays_in_its_episode(name, column, lengths):
+    save_greys("play/obs.npy", range(40, 47))
+    np.save(f"play/{name}.npy", column)
+    assert [len(episode) // 84**2 for episode in imported_episodes("play")] == lengths
+
+
+def test_columns_go_with_the_same_numbers_and_never_replace_each_other(capsys):
+    for name in "1_11", "11_1":
+        save_greys(f"play/{name}_obs.npy", range(40, 46))
+        np.save(f"play/{name}_actions.npy", [0] * 6)
+    imported_episodes("play")
+    assert "play/11_1_obs.npy goes with 11_1_actions.npy" in capsys.readouterr().out
+    np.save("play/1_11_acts.npy", [1] * 6)
+    with pytest.raises(SystemExit, match=r"both \S+ and \S+ hold actions"):
+        imported_episodes("play")
+
+
+def test_a_column_that_is_passed_over_is_named(capsys):
+    save_greys("play/pong.npy", range(40, 46))
+    np.save("play/dones.npy", [0, 0, 1, 0, 0, 1])
+    imported_episodes("play/pong.npy")
+    assert "play/dones.npy is not read" in capsys.readouterr().err
+
+
+def test_a_folder_named_in_two_ways_is_read_once(capsys):
+    save_greys("play/pong.npy", range(40, 46))
+    import_frames.main(["play", str(Path("play").absolute())])
+    assert "6 frames, 1 episodes" in capsys.readouterr().out
 
 
 def test_the_probe_reads_on_through_short_episodes():
