@@ -30,7 +30,9 @@ SMALL = {"batch_size": 4, "ssl_batch_size": 4, "learning_starts": 30, "max_frame
 FORBIDDEN = {  # a pattern for an operation's name, and why a graph cannot hold it
     "lift_fresh": "makes a tensor from Python values",
     "svd|eig|lstsq|pinv|matrix_exp|linalg_check_errors|cholesky(?!_ex)": "makes the GPU wait",
+    r"multinomial|normal\.(Tensor|float)_Tensor": "reads its input back, to check it",
 }
+LOOKS_FOR_ZEROS = r"aten\.(cum)?prod\."  # in its backward pass, on the host
 
 
 class NotReplayable(Exception):
@@ -65,6 +67,8 @@ class Trace(TorchDispatchMode):
         for pattern, reason in self.forbidden.items():
             if re.search(pattern, str(func)):
                 raise NotReplayable(f"{func} {reason}")
+        if re.match(LOOKS_FOR_ZEROS, str(func)) and args[0].requires_grad:
+            raise NotReplayable(f"the gradient of {func} makes the GPU wait")
         inputs = tree_leaves((args, kwargs))
         call = str(func), [self.describe(x) for x in inputs]
         place = len(self.calls)
@@ -106,11 +110,24 @@ class SameEachTime:
         return outputs
 
 
+class OneDevice(TorchDispatchMode):
+    """The meta device itself accepts a copy from the CPU, and CPU indices and scalars."""
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        outputs = func(*args, **(kwargs or {}))
+        leaves = tree_leaves((args, kwargs, outputs))
+        if len({x.device for x in leaves if isinstance(x, torch.Tensor)}) > 1:
+            raise RuntimeError(f"{func} crosses between the CPU and the GPU")
+        return outputs
+
+
 def with_values(function: Callable) -> Callable:
     """Turns a function's meta outputs into zeros, which the script's loop can read."""
 
     def on_meta(*inputs: Any) -> Any:
-        return tree_map_only(torch.Tensor, partial(torch.zeros_like, device=CPU), function(*inputs))
+        with OneDevice():
+            outputs = function(*inputs)
+        return tree_map_only(torch.Tensor, partial(torch.zeros_like, device=CPU), outputs)
 
     return on_meta
 

@@ -44,7 +44,8 @@ def test_each_script_passes_and_leaves_no_run(name, check, capsys):
 
 
 def test_what_reads_values_only_on_a_cpu_passes(check, capsys):
-    check("spr", "--ssl new", "(F.one_hot(batch.actions[0], 2) * predicted[0, :, :2]).mean()")
+    chosen = "F.one_hot(batch.actions[0], 2) * predicted[0, :, :2]"
+    check("spr", "--ssl new", f"({chosen}).mean() * mask.cumprod(0).mean()")  # with no gradient
     assert "keeps to the rules" in capsys.readouterr().out
 
 
@@ -59,6 +60,12 @@ def test_what_reads_values_only_on_a_cpu_passes(check, capsys):
         ("predicted.mean() * len(mask.tolist())", "reads a tensor's values"),
         ("predicted[mask > 0].mean()", "reads a tensor's values"),
         ("(predicted + torch.randn(512)).mean()", "a tensor on the CPU"),
+        ("(predicted @ torch.eye(512).to(predicted.device)).mean()", "crosses between the CPU"),
+        ("predicted[:, torch.randperm(2)].mean()", "crosses between the CPU"),
+        ("predicted.mean() * torch.rand(())", "crosses between the CPU"),
+        ("predicted.prod(dim=0).mean()", "gradient of aten.prod"),
+        ("torch.normal(predicted, predicted.exp()).mean()", "reads its input back"),
+        ("predicted.mean() * torch.multinomial(batch.weights, 1).sum()", "reads its input back"),
     ],
 )
 def test_a_fault_is_named_with_its_line(loss, reason, check):
