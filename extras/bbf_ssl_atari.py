@@ -1105,12 +1105,15 @@ def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[st
 def evaluate_midway(agent: Agent, run: "Run") -> None:
     """If a signal interrupts the evaluation, the resumed run repeats it."""
     run.evaluation_pending = True
-    with suppress(SystemExit):  # a signal raises this; Run.steps then saves, and exits
+    try:
         run.mid_step = False
         if not run.signal:
             run.log({"eval/episodic_return": np.mean(evaluate(agent, run.args)["returns"])})
             run.evaluation_pending = False
         run.mid_step = True
+    except SystemExit:  # after a signal, Run.steps saves and then exits
+        if not run.signal:
+            raise
     agent.train()
 
 
@@ -1262,6 +1265,7 @@ SCRIPT_SHA256 = hashlib.sha256(SOURCE).hexdigest()
 FORMAT = 1  # of every file written
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
+NO_ROOM = "CUDA.*out of memory|ALLOC_FAILED"  # torch, CUDA and cuBLAS each have their own words
 CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pytorch.org/whl/cu126'
 
 
@@ -1363,9 +1367,9 @@ class Graphed:
             try:
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.outputs = self.function(*self.inputs)
-            except torch.OutOfMemoryError as error:
-                sys.exit(busy_gpu(error))
             except RuntimeError as error:
+                if re.search(NO_ROOM, str(error)):
+                    sys.exit(busy_gpu(error))
                 raise RuntimeError("CUDA graph capture failed; use --no-cudagraphs") from error
         self.graph.replay()
         return self.outputs
@@ -1651,11 +1655,13 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
         print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
         try:
             yield run
-        except torch.OutOfMemoryError as error:
-            sys.exit(busy_gpu(error))
         except torch._dynamo.exc.TorchDynamoException as error:
             fix = f"leave out --compile, and resume with --run-dir {shlex.quote(str(folder))}"
             sys.exit(f"\nerror: compiling failed ({str(error).strip().splitlines()[0]}); {fix}")
+        except RuntimeError as error:
+            if re.search(NO_ROOM, str(error)):
+                sys.exit(busy_gpu(error))
+            raise
         finally:
             with writing(folder):
                 run.writer.close()

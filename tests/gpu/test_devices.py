@@ -111,9 +111,16 @@ def test_a_card_that_others_hold_is_not_blamed_on_torch(error, card, monkeypatch
 
 
 @pytest.mark.parametrize("where", ["buffer", "capture", "update"])
-def test_a_full_card_is_reported_with_its_free_memory(where, toy_world, monkeypatch):
+@pytest.mark.parametrize(
+    "full",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_full_card_is_reported_with_its_free_memory(where, full, toy_world, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0.5e9, 16e9))
-    full = torch.OutOfMemoryError("CUDA out of memory")
     with pytest.raises(SystemExit, match=r"0\.5 of 16\.0 GB\. If other processes") as refused:
         if where == "buffer":
             spr.require_memory(0.85e9, CUDA, "--buffer-size")

@@ -47,6 +47,19 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up(name, toy_world, monk
     assert curve("eval/episodic_return") == curve("eval/episodic_return", "whole")
 
 
+@pytest.mark.parametrize(("name", "function"), [("spr", "evaluate"), ("sac", "evaluate_policy")])
+def test_an_error_in_a_midway_evaluation_stops_the_run(name, function, toy_world, monkeypatch):
+    real = getattr(SCRIPTS[name], function)
+
+    def fails_once(*_):
+        monkeypatch.setattr(SCRIPTS[name], function, real)
+        sys.exit("error: the card is full")
+
+    monkeypatch.setattr(SCRIPTS[name], function, fails_once)
+    with pytest.raises(SystemExit, match="the card is full"):
+        train(name, "--eval-every 8")
+
+
 def test_the_speed_is_that_since_the_last_point(toy_world, monkeypatch):
     clock = SimpleNamespace(now=0.0, time=lambda: clock.now, time_ns=lambda: 0)
     monkeypatch.setattr(SCRIPTS["probe"], "time", clock)
