@@ -24,7 +24,7 @@ import speed
 import torch
 import tyro
 from sweeping.job import usable_cores
-from sweeping.local import mps_is_on
+from sweeping.local import NO_ROOM, mps_is_on
 from timing.capacity import evaluation_cost, hours_for_all_games, steps_per_second
 from timing.measure import ROOT, measure_apart
 
@@ -109,9 +109,16 @@ def capacity(cuda: bool) -> tuple[str, dict[str, Any]]:
     cores = usable_cores()
     cost = evaluation_cost(games=20, frames=2000) if cuda else evaluation_cost(games=2, frames=200)
     counts = [runs for runs in (1, 2, 4, 8) if runs <= (cores if cuda else min(cores, 2))]
-    rates = {runs: steps_per_second(case, runs, seconds=3 if cuda else 0) for runs in counts}
-    hours = {runs: hours_for_all_games(runs, rates[runs], cost, cores) for runs in counts}
-    best = min(counts, key=lambda runs: hours[runs])
+    rates = {}
+    for runs in counts:
+        try:
+            rates[runs] = steps_per_second(case, runs, seconds=3 if cuda else 0)
+        except (RuntimeError, SystemExit) as error:
+            if runs == 1 or not re.search(NO_ROOM, str(error)):
+                raise
+            break  # so many runs do not fit on the card
+    hours = {runs: hours_for_all_games(runs, rates[runs], cost, cores) for runs in rates}
+    best = min(rates, key=lambda runs: hours[runs])
     mps = mps_is_on()
     said = (
         f"MPS is {'on' if mps else 'off'}. Steps a second in all: "

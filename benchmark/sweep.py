@@ -88,7 +88,11 @@ def main(argv: list[str] | None = None) -> None:
         check_gpus()
 
     stop: list[int] = []
-    for number in signal.SIGINT, signal.SIGTERM:
+    stop_signals = [signal.SIGINT, signal.SIGTERM]
+    if args.slurm is None:  # Slurm's jobs outlive a closed terminal. Under nohup, ours do too
+        others = signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+        stop_signals += [number for number in others if signal.getsignal(number) != signal.SIG_IGN]
+    for number in stop_signals:
         signal.signal(number, lambda number, _: stop.append(number))
     with tqdm(total=len(everything), initial=len(everything) - len(jobs), unit="run") as bar:
         try:

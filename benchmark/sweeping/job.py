@@ -24,6 +24,11 @@ def usable_cores() -> int:
     return multiprocessing.cpu_count()
 
 
+def killed(status: int) -> str:
+    hint = "; it may have run out of memory" if -status == signal.SIGKILL else ""
+    return f"killed by {signal.Signals(-status).name}{hint}"
+
+
 @dataclass
 class Job:
     """One run. On Slurm, submitit calls it, and calls checkpoint() before requeueing it."""
@@ -36,6 +41,7 @@ class Job:
     setting: str = ""  # its place in --grid, such as ssl-weight=0.1
     held: bool = False  # another sweep was running it
     slurm_log: Path | None = None
+    old_log: int = 0  # the size of log.txt when the job went to Slurm
 
     def command(self) -> list[str]:
         return [sys.executable, str(self.script), *self.flags, "--run-dir", str(self.folder)]
@@ -46,13 +52,18 @@ class Job:
         same_flags = record.exists() and record.read_text() == json.dumps(self.flags)
         return same_flags and (self.folder / "results.json").exists()
 
+    def log_size(self) -> int:
+        log = self.folder / "log.txt"
+        return log.stat().st_size if log.is_file() else 0
+
     def running(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
     def start(self, cores: int, **environment: str) -> subprocess.Popen | None:
         """Starts the run on its share of the cores. Returns None if another sweep is running it."""
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(cores, 1))
-        environment |= dict.fromkeys(THREAD_LIMITS, threads)
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        threads = min(cores, int(limit)) if limit.isdecimal() else cores
+        environment |= dict.fromkeys(THREAD_LIMITS, str(max(threads, 1)))
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "log.txt").open("a") as log:
             try:  # the script inherits the log, and so holds the lock for as long as it lives
@@ -84,6 +95,9 @@ class Job:
         while process.poll() is None:
             time.sleep(1)
         self.record()
+        if process.returncode < 0:  # the sweep is on another machine, and sees only the log
+            with (self.folder / "log.txt").open("a") as log:
+                print(f"\nerror: {killed(process.returncode)}", file=log)
         if process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):
             time.sleep(600)  # pre-empted: a job that returned now might count as complete
 

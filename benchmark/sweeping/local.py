@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -80,13 +81,33 @@ def start(job: Job, slot: Slot, slots: list[Slot]) -> None:
 
 def found_no_room(job: Job) -> bool:
     failed = job.process is not None and job.process.returncode != 0
-    return failed and bool(re.search(NO_ROOM, cause(job.folder)))
+    return failed and bool(re.search(NO_ROOM, cause(job)))
+
+
+def may_try_again(job: Job, slot: Slot, slots: list[Slot], closed: dict[Path, Slot]) -> bool:
+    """Closes the slot in which a run found no room, if another could do better.
+
+    `closed` holds each slot that a run had to itself and still found full, by that run's folder.
+    """
+    if slot.shared:  # our own runs crowded it out
+        if sum(each.gpu == slot.gpu for each in slots) > 1:
+            slots.remove(slot)
+        return True
+    if job.folder in closed:  # it is too large for a second card too, so the first was not to blame
+        slots.append(closed.pop(job.folder))
+        return False
+    if any(each.gpu != slot.gpu for each in slots):  # other people's processes may fill this card
+        slots.remove(slot)
+        closed[job.folder] = slot
+        return True
+    return False
 
 
 def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -> None:
-    """Keeps every slot busy. A run that our own other runs crowd off its card waits its turn."""
+    """Keeps every slot busy. A run that finds its card full waits for another slot."""
     waiting = list(jobs)
     slots = make_slots(jobs, at_once, bar)
+    closed: dict[Path, Slot] = {}
     try:
         while not stop and (waiting or any(slot.job for slot in slots)):
             for slot in list(slots):
@@ -96,11 +117,9 @@ def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -
                 if job is None or job.running():
                     continue
                 slot.job = None
-                if slot.shared and found_no_room(job):
+                if found_no_room(job) and may_try_again(job, slot, slots, closed):
                     waiting.insert(0, job)
-                    if sum(each.gpu == slot.gpu for each in slots) > 1:
-                        slots.remove(slot)
-                        bar.write(f"The GPU is full; lowering --jobs to {len(slots)}", sys.stderr)
+                    bar.write(f"GPU {slot.gpu} is full; --jobs is now {len(slots)}", sys.stderr)
                 else:
                     job.record()
                     bar.update()

@@ -5,62 +5,60 @@ import hashlib
 import json
 import re
 import shlex
-import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-from sweeping.job import Job
+from sweeping.job import Job, killed
 
 HELD = "another process is running in"  # a script's words for a folder that is taken
 SHOWN = 3  # folders named for each finding
 
 
-def some_of(paths: list[Path]) -> list[str]:
+def some_of(paths: list[str]) -> list[str]:
     more = [f"    and {len(paths) - SHOWN} more"] if len(paths) > SHOWN else []
     return [*(f"    {path}" for path in paths[:SHOWN]), *more]
 
 
-def cause(folder: Path, status: int | None = None) -> str:
-    """Why the latest start in a folder ended, from its status and its log."""
-    if status is not None and status < 0:
-        hint = "; it may have run out of memory" if -status == signal.SIGKILL else ""
-        return f"killed by {signal.Signals(-status).name}{hint}"
-    if not (folder / "log.txt").is_file():
+def cause(job: Job) -> str:
+    """Why the job's latest start ended, from its status and its log."""
+    if job.process and job.process.returncode < 0:
+        return killed(job.process.returncode)
+    if job.log_size() == job.old_log:
         return "it never started"
-    log = (folder / "log.txt").read_text(errors="replace")
-    latest = log.rpartition(shlex.join(["--run-dir", str(folder)]) + "\n")[2]
+    log = (job.folder / "log.txt").read_text(errors="replace")
+    latest = log.rpartition(shlex.join(["--run-dir", str(job.folder)]) + "\n")[2]
     errors = re.findall(r"(?m)^(?:error|[\w.]*(?:Error|Exception)): .*", latest)
     lines = [line for line in latest.splitlines() if line.strip()]
     return (errors or lines or ["it printed nothing"])[-1].strip()[:300]
 
 
-def is_held(folder: Path) -> bool:
+def is_held(job: Job) -> bool:
     """By another sweep, which locks the log, or by a script that was started by hand."""
-    with suppress(FileNotFoundError), (folder / "log.txt").open() as log:
+    with suppress(FileNotFoundError), (job.folder / "log.txt").open() as log:
         try:
             fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:  # any other error is that of a file system without locks
             if isinstance(error, BlockingIOError):
                 return True
-    return HELD in cause(folder)
+    return HELD in cause(job)
 
 
-def log_of(job: Job) -> Path:
-    """A job that Slurm could not start has written no log.txt, but Slurm has a log of its own."""
-    own = job.folder / "log.txt"
-    if own.is_file():
-        return own
-    return job.slurm_log if job.slurm_log and job.slurm_log.is_file() else job.folder
+def logs_of(job: Job) -> str:
+    """The logs that the latest start wrote. Slurm's own says why it killed or refused a job."""
+    logs = [job.folder / "log.txt"] if job.log_size() != job.old_log else []
+    if job.slurm_log and job.slurm_log.is_file():
+        logs.append(job.slurm_log)
+    return " and ".join(map(str, logs or [job.folder]))
 
 
 def failures(jobs: list[Job]) -> list[str]:
     """Causes that differ only in the run's folder or in numbers count as one; commonest first."""
-    groups: dict[str, list[tuple[str, Path]]] = {}
+    groups: dict[str, list[tuple[str, str]]] = {}
     for job in jobs:
-        said = cause(job.folder, job.process.returncode if job.process else None)
+        said = cause(job)
         kind = re.sub(r"\d+(\.\d+)?", "0", said.replace(str(job.folder), ""))
-        groups.setdefault(kind, []).append((said, log_of(job)))
+        groups.setdefault(kind, []).append((said, logs_of(job)))
     lines = []
     for group in sorted(groups.values(), key=len, reverse=True):
         lines += [f"  {len(group)} like this: {group[0][0]}", *some_of([log for _, log in group])]
@@ -93,7 +91,7 @@ def warn_of_other_code(jobs: list[Job]) -> None:
 def sum_up(everything: list[Job], out: Path) -> None:
     """Exits with status 1 unless every run has finished."""
     unfinished = [job for job in everything if not job.finished()]
-    held = [job.folder for job in unfinished if job.held or is_held(job.folder)]
+    held = [job.folder for job in unfinished if job.held or is_held(job)]
     failed = [job for job in unfinished if job.folder not in held]
     lines = []
     if failed:

@@ -46,6 +46,8 @@ def submit(
         sys.exit(f'error: {error}; pip install -e ".[benchmark]"')
 
     cloudpickle.register_pickle_by_value(sweep_job)  # a node has no benchmark/ on its path
+    for job in jobs:
+        job.old_log = job.log_size()
     others = dict(options)
     executor = submitit.SlurmExecutor(logs, max_num_timeout=100)
     executor.update_parameters(
@@ -81,7 +83,7 @@ def run_on_slurm(
         sys.exit("error: --slurm needs sbatch on the PATH")
     arrays = submit(jobs, sbatch_options(words), AT_ONCE if at_once is None else at_once, logs, bar)
     while arrays and not stop:
-        queue = subprocess.run(["squeue", "--me", "-rho", "%F"], capture_output=True, text=True)
+        queue = subprocess.run(["squeue", "--me", "-rho", "%F"], stdout=subprocess.PIPE, text=True)
         if queue.returncode == 0:
             left = sum(array in arrays for array in queue.stdout.split())
             bar.update(bar.total - left - bar.n)

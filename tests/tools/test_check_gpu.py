@@ -118,6 +118,19 @@ def test_the_best_jobs_and_the_hours_with_evaluations(cores, said, hours, monkey
     assert f"26 games and their evaluations take about {hours} hours" in out
 
 
+def test_a_small_card_is_timed_with_the_runs_that_fit(monkeypatch, capsys):
+    def steps_per_second(_, runs, seconds):
+        if runs > 2:
+            sys.exit("error: 0.8 GB do not fit on the cuda. If other processes hold the GPU, wait")
+        return 200 * runs
+
+    pretend(monkeypatch)
+    monkeypatch.setattr(check_gpu, "usable_cores", lambda: 16)
+    monkeypatch.setattr(check_gpu, "steps_per_second", steps_per_second)
+    code, out = verdict(capsys)
+    assert code == 0 and "400 with --jobs 2. With the best, --jobs 2," in out
+
+
 def test_an_old_driver_gets_the_pinned_command(monkeypatch, capsys):
     said = "error: the GPU cannot be used (The NVIDIA driver is too old)\nPass --no-cuda"
     pretend(monkeypatch, failing={"set_up": said})

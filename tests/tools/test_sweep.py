@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -45,6 +46,8 @@ if "large" in sys.argv:  # the card has room for one
     except OSError:
         sys.exit("error: 0.8 GB do not fit on the cuda. If other processes hold the GPU, wait")
     time.sleep(0.5)
+if Path("full", os.environ["CUDA_VISIBLE_DEVICES"]).is_file():
+    sys.exit("error: CUDA error: out of memory. If other processes hold the GPU, wait")
 if "huge" in sys.argv:
     sys.exit("error: 80 GB do not fit on the cuda; lower --buffer-size")
 threads = [os.environ[f"{name}_NUM_THREADS"] for name in ("OMP", "MKL", "LP")]
@@ -208,9 +211,24 @@ def test_more_jobs_than_fit_on_the_card_fail_no_run(monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     sweep.main(shlex.split("stand_in.py --variants large --seeds 1-4 --jobs 3"))
     out, err = capsys.readouterr()
-    assert "All 4 runs are finished" in out and "lowering --jobs to 1" in err
+    assert "All 4 runs are finished" in out and "--jobs is now 1" in err
     with pytest.raises(SystemExit, match=r"3 of 3 runs failed:\n.*lower --buffer-size"):
         sweep.main(shlex.split("stand_in.py --variants huge --seeds 1-3 --jobs 2"))
+
+
+def test_a_card_that_others_fill_fails_no_run(monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    Path("full").mkdir()
+    Path("full/1").touch()
+    sweep.main(shlex.split("stand_in.py --seeds 1-4 --jobs 2"))
+    assert "All 4 runs are finished" in capsys.readouterr().out
+
+
+def test_a_run_too_large_for_any_card_closes_none(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    with pytest.raises(SystemExit, match="1 of 9 runs failed"):
+        sweep.main(shlex.split("stand_in.py --variants huge a b c d e f g h --jobs 2"))
+    assert {gpus[0] for run, gpus in starts().items() if "huge" not in run} == {"0", "1"}
 
 
 @pytest.mark.slow
@@ -277,6 +295,8 @@ def test_a_sweep_inside_a_slurm_job(monkeypatch):
     put_on_path(monkeypatch, sbatch=sbatch, srun="", squeue="")
     for name in "SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SLURM_CONF", "SBATCH_ACCOUNT":
         monkeypatch.setenv(name, "7")
+    (OUT / "default/default/seed2").mkdir(parents=True)
+    (OUT / "default/default/seed2/log.txt").write_text("error: that of an earlier start\n")
     with pytest.raises(SystemExit, match="it never started") as stopped:
         sweep.main(shlex.split("stand_in.py --seeds 1-2 --slurm job-name=mine"))
     seen = re.findall(r"(?m)^(?:SLURM|SBATCH)\w+", Path("seen.env").read_text())
@@ -284,6 +304,20 @@ def test_a_sweep_inside_a_slurm_job(monkeypatch):
     assert re.findall("--job-name=.*", Path("seen.sh").read_text()) == ["--job-name=mine"]
     first, second = (Path(line.strip()) for line in stopped.value.code.splitlines()[-2:])
     assert first.read_text() == "oops\n" and second == OUT / "default/default/seed2"
+
+
+def test_a_run_killed_on_a_node_names_the_cause_and_both_logs():
+    job = sweep.Job(Path("stand_in.py"), ["killed"], OUT / "job", slurm_log=Path("stand_in.py"))
+    replace(job)()  # a copy, as on another machine
+    with pytest.raises(SystemExit, match=r"killed by SIGKILL.*\n.*log\.txt and stand_in\.py"):
+        sweep.sum_up([job], OUT)
+
+
+@pytest.mark.parametrize(("limit", "threads"), [("64", "4 4 4"), ("2", "2 2 2")])
+def test_omp_num_threads_only_lowers_a_runs_share(limit, threads, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    sweep.Job(Path("stand_in.py"), [], OUT / "job").start(cores=4).wait()
+    assert (OUT / "job/threads").read_text() == threads
 
 
 @pytest.mark.parametrize(
@@ -330,7 +364,8 @@ def test_failures_do_not_stop_the_rest_and_finished_runs_are_skipped(monkeypatch
     assert len(starts()["fine/default/seed1"]) == 2
 
 
-def test_ctrl_c_leaves_runs_resumable_and_two_sweeps_never_share_one():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_leaves_runs_resumable_and_two_sweeps_never_share_one(number):
     Path("hold").touch()
     flags = ["stand_in.py", "--seeds", "1-3", "--jobs", "2"]
     with subprocess.Popen([sys.executable, ROOT / "benchmark/sweep.py", *flags]) as first:
@@ -339,8 +374,8 @@ def test_ctrl_c_leaves_runs_resumable_and_two_sweeps_never_share_one():
             with pytest.raises(SystemExit, match="2 of 2 runs are held by another process"):
                 sweep.main(["stand_in.py", "--seeds", "1-2"])
         finally:
-            first.send_signal(signal.SIGINT)
-    assert first.returncode == 130 and len(list(OUT.rglob("checkpoint.pt"))) == 2
+            first.send_signal(number)
+    assert first.returncode == 128 + number and len(list(OUT.rglob("checkpoint.pt"))) == 2
     Path("hold").unlink()
     sweep.main(flags)
     assert [len(starts()[f"default/default/seed{seed}"]) for seed in (1, 2, 3)] == [2, 2, 1]
