@@ -91,10 +91,11 @@ class Canvas(NamedTuple):
         """As PNG and PDF. The text shrinks until all of it is inside, and no ticks overlap."""
         if self.size:
             figure.set_size_inches(self.size)
-        elif legend:
-            figure.set_figheight(figure.get_figheight() + 0.07 * len(legend))
         scale = 1.0
         box = legend and legend_above(figure, legend, scale)
+        if box and not self.size:  # the legend must not take its room from the panels
+            inches = box.get_window_extent().height / figure.dpi
+            figure.set_figheight(figure.get_figheight() + inches)
         while not fits(figure) or crowded_axes(figure):
             thin_ticks(crowded_axes(figure))
             scale *= SHRINK

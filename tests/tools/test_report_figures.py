@@ -10,6 +10,7 @@ import report
 from made_up_runs import row, write_dmc, write_run
 from matplotlib.text import Text
 from PIL import Image
+from reporting.canvas import Canvas, panels
 from torch.utils.tensorboard import SummaryWriter
 
 
@@ -153,3 +154,13 @@ def test_the_second_papers_own_errors_times_and_iqms(printed):
     assert row(out, "Venture") == ["4.0 ± 28.0", "76.0 ± 152.4"]
     assert [row(out, f"{x} (paper)")[2] for x in ("ViT", "ViT+TOV-VICReg")] == ["0.017", "0.019"]
     assert row(printed("--published", "tov-2"), "Pong") == ["-19.3", "-18.6 ± 4.4"]
+
+
+def test_a_long_legend_takes_no_room_from_the_panel():
+    heights = []
+    for entries in 1, 9:
+        figure, (ax,) = panels(1, 1, (4.2, 2.8))
+        (line,) = ax.plot([0, 1])
+        Canvas(Path()).save(figure, "x", {f"{i} {'long ' * 7}": line for i in range(entries)})
+        heights.append(ax.get_position().height * figure.get_figheight())
+    assert heights[1] == pytest.approx(heights[0], rel=0.02)
