@@ -85,8 +85,8 @@ STACK = 3  # frames in an observation
 
 # The usual Atari protocol, which the paper does not spell out.
 FRAME_SKIP = 4  # emulator frames in an agent step
-NOOP_MAX = 30  # a game starts with up to so many idle frames
-MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
+NOOP_MAX = 30  # an episode starts with up to so many idle frames
+MAX_FRAMES = 108_000  # emulator frames after which an episode is cut off: 30 minutes
 STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al., 2018)
 
 # --collect-steps, whose play has sticky actions too, as DQN Replay's had.
@@ -137,13 +137,13 @@ class Args:
 
     # Evaluation, and saving play as data.
     eval_episodes: int = 10
-    """whole games in an evaluation (Table 9)"""
+    """episodes in an evaluation, each with all its lives (Table 9)"""
     eval_every: int | None = None
     """steps between evaluations during training, which change no weight (if unset: none)"""
     eval_max_frames: int = MAX_FRAMES
-    """emulator frames after which an evaluation game is cut off"""
+    """emulator frames after which an evaluation episode is cut off"""
     capture_video: bool = False
-    """save a game of the final policy as video.gif"""
+    """save an episode of the final policy as video.gif"""
     save_replay: Path | None = None
     """write data to PATH/<Game>/: the run's steps as *_0.gz, and --collect-steps as *_1.gz"""
     collect_steps: int | None = None

@@ -120,8 +120,8 @@ EVAL_EPSILON = 0.001  # the chance of a random action in evaluation
 
 # The Atari 100k protocol.
 FRAME_SKIP = 4  # emulator frames in an agent step
-NOOP_MAX = 30  # a game starts with up to so many idle frames
-MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
+NOOP_MAX = 30  # an episode starts with up to so many idle frames
+MAX_FRAMES = 108_000  # emulator frames after which an episode is cut off: 30 minutes
 STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al., 2018)
 
 
@@ -174,13 +174,13 @@ class Args:
 
     # Evaluation and diagnostics.
     eval_episodes: int = 100
-    """whole games in an evaluation"""
+    """episodes in an evaluation, each with all its lives"""
     eval_every: int | None = None
     """steps between evaluations during training, which change no weight (if unset: none)"""
     eval_max_frames: int = MAX_FRAMES
-    """emulator frames after which an evaluation game is cut off"""
+    """emulator frames after which an evaluation episode is cut off"""
     capture_video: bool = False
-    """save a game of the final policy as video.gif"""
+    """save an episode of the final policy as video.gif"""
     dormant_threshold: float = 0.025
     """the relative activity up to which a unit is dormant (appendix G; the value is ours)"""
 

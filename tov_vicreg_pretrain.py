@@ -87,8 +87,8 @@ STACK = 3  # frames in an observation
 
 # The usual Atari protocol, for play without --data.
 FRAME_SKIP = 4  # emulator frames in an agent step
-NOOP_MAX = 30  # a game starts with up to so many idle frames
-MAX_FRAMES = 108_000  # emulator frames after which a game is cut off: 30 minutes
+NOOP_MAX = 30  # an episode starts with up to so many idle frames
+MAX_FRAMES = 108_000  # emulator frames after which an episode is cut off: 30 minutes
 STICKY = 0.25  # with sticky actions, the chance that one repeats (Machado et al., 2018)
 PAPER_GAMES = ["Alien", "Assault", "BankHeist", "Breakout", "ChopperCommand"]  # Table 8
 PAPER_GAMES += ["Freeway", "Frostbite", "Kangaroo", "MsPacman", "Pong"]

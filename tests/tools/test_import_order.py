@@ -152,6 +152,13 @@ def imported_episodes(source):
     return [episode[3:].tobytes() for episode in episodes]  # without the padding
 
 
+def save_greys(name, values):
+    Path(name).parent.mkdir(exist_ok=True)
+    array = np.uint8(values)[:, None, None] * np.ones((84, 84), np.uint8)
+    np.save(name, array)
+    return array.tobytes()
+
+
 @pytest.fixture(scope="module")
 def kangaroo():
     """Random play. Its games open alike, a step or so apart, because of the no-ops."""
@@ -194,18 +201,8 @@ def test_real_play_as_images_keeps_its_order(name, kangaroo, capsys):
     ],
 )
 def test_arrays_that_are_only_like_copies_are_kept(episodes):
-    Path("play").mkdir()
-    arrays = [np.uint8(values)[:, None, None] * np.ones((84, 84), np.uint8) for values in episodes]
-    for e, array in enumerate(arrays):
-        np.save(f"play/next_{e}.npy", array)
-    assert imported_episodes("play") == [array.tobytes() for array in arrays]
-
-
-def save_greys(name, values):
-    Path(name).parent.mkdir(exist_ok=True)
-    array = np.uint8(values)[:, None, None] * np.ones((84, 84), np.uint8)
-    np.save(name, array)
-    return array.tobytes()
+    saved = [save_greys(f"play/next_{e}.npy", values) for e, values in enumerate(episodes)]
+    assert imported_episodes("play") == saved
 
 
 def test_next_observations_of_several_episodes_are_not_imported_as_more_play():
