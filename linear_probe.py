@@ -306,7 +306,7 @@ def make_encoder(name: str | None, patch_size: int | None) -> tuple[nn.Module, i
 
 # --- The two sets ---
 
-NO_ACTION = -1  # imported data has it where none was taken, as at a game's final frame
+NO_ACTION = -1  # imported data has it where none was taken, as at an episode's last frame
 
 
 class Dataset:
@@ -519,7 +519,7 @@ def find_file(args: Args, needed: int, corrected: bool) -> Path:
 def ask_for_data(problem: str, args: Args, samples: int) -> NoReturn:
     if not as_game(args.env_id):
         sys.exit(f"error: {problem}")
-    steps = samples + samples // 12 + 10  # the first steps of each game make no sample
+    steps = samples + samples // 12 + 10  # an episode's first steps make no sample
     folder = f"{args.data.absolute()}-more" if list_data(args.data) else args.data
     flags = f"--env-id {args.env_id} --encoder der --collect-steps {steps}"
     command = f"python rainbow_vit_atari.py {flags} --save-replay {shlex.quote(str(folder))}"
@@ -678,7 +678,7 @@ def read_frames(observations: Path, out: Tensor, span: int, corrected: bool = Tr
 
 
 def whole_spans(blank: np.ndarray, terminal: np.ndarray, span: int) -> np.ndarray:
-    """The first rows of all runs of `span` rows that lie in one game and hold no padding."""
+    """The first rows of all runs of `span` rows that lie in one episode and hold no padding."""
     ends = blank | terminal
     ends_before = np.cumsum(ends) - ends  # equal for two rows with no end between them
     first = np.arange(len(blank) - span + 1)

@@ -805,7 +805,7 @@ def main(args: Args | None = None) -> None:
                     losses = update(beta)
 
             # 3. Take the action, and store it. Rewards are clipped, and a lost life counts as done.
-            # experience is (frame, action, reward, done). episode is {} until a game is over.
+            # experience is (frame, action, reward, done). episode is {} until an episode ends.
             experience, episode = game.step(action)
             add(*experience)
 
@@ -843,7 +843,7 @@ def game_name(text: str) -> str:
 
 
 def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """A whole game in grey 84x84 frames, with the minimal action set and unclipped rewards."""
+    """Grey 84x84 frames, the minimal actions and unclipped rewards. An episode has all lives."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     rules: dict = {"repeat_action_probability": sticky, "max_num_frames_per_episode": MAX_FRAMES}
     screen: dict = {"frameskip": 1, "obs_type": "grayscale", "render_mode": "rgb_array"}
@@ -946,26 +946,26 @@ def step_together(pool: ThreadPoolExecutor, envs: list, actions: np.ndarray) -> 
 
 
 def evaluate(agent: Agent, args: Args, epsilon: float = EVAL_EPSILON) -> dict[str, Any]:
-    """Plays whole games side by side. Each has its own emulator, which stops when it is over."""
+    """Plays the episodes side by side. Each has its own emulator, which stops when it ends."""
     rng = np.random.default_rng(args.seed)
     seeds = (rng.integers(2**30) + np.arange(args.eval_episodes)).tolist()
     returns = [0.0] * len(seeds)
     capped = 0
-    bar = progress(None, "evaluating", total=len(seeds), unit="game", leave=False)
+    bar = progress(None, "evaluating", total=len(seeds), unit="episode", leave=False)
     with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
         envs, first_obs = zip(*pool.map(partial(start_game, args), seeds), strict=True)
-        playing = dict(enumerate(first_obs))  # the observation of each game that is not over
+        playing = dict(enumerate(first_obs))  # the observation of each unfinished episode
         while playing:
-            games = list(playing)
+            episodes = list(playing)
             actions = play(agent, np.stack(list(playing.values())), epsilon, rng)
-            steps = step_together(pool, [envs[i] for i in games], actions)
-            for i, (obs, reward, terminated, truncated, _) in zip(games, steps, strict=True):
+            steps = step_together(pool, [envs[i] for i in episodes], actions)
+            for i, (obs, reward, terminated, truncated, _) in zip(episodes, steps, strict=True):
                 returns[i] += float(reward[0])
                 playing[i] = obs[0]
                 if terminated[0] or truncated[0]:
                     capped += not terminated[0]
                     del playing[i]
-            bar.update(len(games) - len(playing))
+            bar.update(len(episodes) - len(playing))
     return {"returns": returns, "capped_episodes": capped}
 
 
@@ -993,12 +993,12 @@ def evaluate_and_finish(agent: Agent, run: "Run") -> None:
         record_video(agent, args, run.folder / "video.gif")
     protocol = {"sticky_actions": args.sticky, "max_frames": args.eval_max_frames}
     outcome["protocol"] = protocol | {"frame_skip": FRAME_SKIP, "action_set": "minimal"}
-    summary = f"Mean return over {args.eval_episodes} games: {score:.1f}"
+    summary = f"Mean return over {args.eval_episodes} episodes: {score:.1f}"
     run.finish(summary, ["gymnasium", "ale-py"], **outcome)
 
 
 def record_video(agent: Agent, args: Args, path: Path) -> None:
-    """Five minutes at most of one more game. As in training, a lost life clears the stack."""
+    """At most five minutes of one more episode. As in training, a lost life clears the stack."""
     game = Game(make_env(args.env_id, args.sticky), args.seed)
     rng = np.random.default_rng(args.seed)
     frames: list[Image.Image] = []

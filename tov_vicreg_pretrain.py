@@ -1014,7 +1014,7 @@ def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
 
 
 def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """A whole game in grey 84x84 frames, with the minimal action set and unclipped rewards."""
+    """Grey 84x84 frames, the minimal actions and unclipped rewards. An episode has all lives."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     rules: dict = {"repeat_action_probability": sticky, "max_num_frames_per_episode": MAX_FRAMES}
     screen: dict = {"frameskip": 1, "obs_type": "grayscale", "render_mode": "rgb_array"}
@@ -1152,7 +1152,7 @@ def read_frames(observations: Path, out: Tensor, span: int, corrected: bool = Tr
 
 
 def whole_spans(blank: np.ndarray, terminal: np.ndarray, span: int) -> np.ndarray:
-    """The first rows of all runs of `span` rows that lie in one game and hold no padding."""
+    """The first rows of all runs of `span` rows that lie in one episode and hold no padding."""
     ends = blank | terminal
     ends_before = np.cumsum(ends) - ends  # equal for two rows with no end between them
     first = np.arange(len(blank) - span + 1)

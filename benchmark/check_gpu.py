@@ -107,7 +107,7 @@ def capacity(cuda: bool) -> tuple[str, dict[str, Any]]:
     name, tiny = TIMED["spr_ssl_atari"]
     case = speed.CASES[name]._replace(cpu_flags=tiny)
     cores = usable_cores()
-    cost = evaluation_cost(games=20, frames=2000) if cuda else evaluation_cost(games=2, frames=200)
+    cost = evaluation_cost(episodes=20 if cuda else 2, frames=2000 if cuda else 200)
     counts = [runs for runs in (1, 2, 4, 8) if runs <= (cores if cuda else min(cores, 2))]
     rates = {}
     for runs in counts:

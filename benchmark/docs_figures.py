@@ -37,7 +37,7 @@ LAYERS = ("encoder", "value", "advantage")
 PONG_RUN = {"ssl": "barlow", "env_id": "PongNoFrameskip-v4", "total_timesteps": WHOLE_RUN}
 BREAKOUT_RUN = {"env_id": "BreakoutNoFrameskip-v4"}
 CARTPOLE_RUN = {"env_id": "cartpole-swingup"}
-GIF_FRAMES = 400  # the game's first 27 seconds
+GIF_FRAMES = 400  # the episode's first 27 seconds
 
 
 def folder_for(args: dict[str, Any]) -> Path:
@@ -64,7 +64,7 @@ def take_in(run: Path, wanted: dict[str, Any]) -> None:
         sys.exit(f"error: {run} is another run; the docs show one with {wanted}")
     curves = read_events(run)
     if SCORES not in curves:
-        sys.exit(f"error: {run} has no TensorBoard events with a finished game")
+        sys.exit(f"error: {run} has no TensorBoard events with a finished episode")
 
     lines = []  # one for each curve
     for tag, points in curves.items():
@@ -77,7 +77,7 @@ def take_in(run: Path, wanted: dict[str, Any]) -> None:
 
 
 def table_row(folder: Path) -> str:
-    """A short Breakout run's loss, weight, seed, score, capped games, gradient ratio and rank."""
+    """A Breakout run's loss, weight, seed, score, capped episodes, gradient ratio and rank."""
     results = json.loads((folder / "results.json").read_bytes())
     args = results["args"]
     returns = np.array(results["returns"])
@@ -116,7 +116,7 @@ def tidy(ax: Axes, steps: int, **labels: Any) -> None:
 
 
 def draw_in_band(folders: list[Path], game: str, episodes: int, path: Path) -> None:
-    """Training games as the mean of so many, and each final evaluation, over SPR's spread."""
+    """Training episodes as the mean of so many, and each final evaluation, over SPR's spread."""
     figure = Figure((7.2, 3.3), dpi=110, layout="constrained")
     ax = figure.subplots()
     legend = draw_band(ax, game)
@@ -129,7 +129,7 @@ def draw_in_band(folders: list[Path], game: str, episodes: int, path: Path) -> N
         score = np.mean(results["returns"])
         (line,) = ax.plot(*smoothed(read_events(folder)[SCORES], episodes), color=f"C{i}", lw=1.3)
         star = ax.scatter(steps, score, 130, f"C{i}", marker="*", edgecolor="black", zorder=3)
-        name = f"ours, --ssl {results['args']['ssl']}: training games; {score:.1f} in evaluation"
+        name = f"ours, --ssl {results['args']['ssl']}: training; {score:.1f} in evaluation"
         legend[name] = (line, star)
     tidy(ax, longest, title=f"{game}, one seed", ylabel="Score")
     ax.legend(legend.values(), legend, frameon=False, fontsize=8, loc="upper left")

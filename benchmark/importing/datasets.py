@@ -46,14 +46,16 @@ def find_datasets(files: list[Path]) -> list[Source]:
 
 
 def read_unplugged(path: Path) -> Iterator[Row]:
-    """A gzipped TFRecord with one tf.Example for each game, as tensorflow/datasets reads it."""
+    """A gzipped TFRecord with one tf.Example for each episode, as tensorflow/datasets reads it."""
     with reading(path, "a shard of RL Unplugged"):
         from tfrecord import example_pb2, reader
 
         for record in reader.tfrecord_iterator(str(path), compression_type="gzip"):
             features = example_pb2.Example.FromString(bytes(record)).features.feature
             if "observations" not in features:
-                raise ValueError("it holds no whole games; use the folder atari_episodes_ordered")
+                raise ValueError(
+                    "it holds no whole episodes; use the folder atari_episodes_ordered"
+                )
             pngs = features["observations"].bytes_list.value
             actions = list(features["actions"].int64_list.value)
             rewards = features["clipped_rewards"].float_list.value

@@ -14,7 +14,7 @@ from reporting.methods import Method
 
 CURVES = PUBLISHED["spr_curves"]
 STEPS = CURVES["steps"]
-RECENT = 5_000  # steps whose training games stand for an unfinished run
+RECENT = 5_000  # steps whose training episodes stand for an unfinished run
 
 
 class Band(NamedTuple):
@@ -56,17 +56,17 @@ def draw_band(ax: Any, game: str, last_step: int = WHOLE_RUN) -> dict[str, Any]:
 
 
 def under_way(folder: Path) -> Method | None:
-    """An unfinished Atari run, scored by its latest training games."""
+    """An unfinished Atari run, scored by its latest training episodes."""
     import torch  # slow to import, and nothing else in the report needs it
 
     try:
         args = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True, mmap=True)["args"]
     except (OSError, RuntimeError, KeyError, pickle.UnpicklingError):
         return None  # the report names it as unfinished all the same
-    games = read_events(folder).get("charts/episodic_return")
-    if games is None or "action_repeat" in args:
+    episodes = read_events(folder).get("charts/episodic_return")
+    if episodes is None or "action_repeat" in args:
         return None
-    steps, scores = games
+    steps, scores = episodes
     game = game_of(args["env_id"])
     return Method(
         args["exp_name"],
@@ -118,7 +118,7 @@ def print_on_track(methods: list[Method], out: Markdown) -> None:
         notes.append(f"The band is of {CURVES['source']}. One in ten of those runs is outside it.")
     if rows and not all(method.finished for method in methods):
         notes.append(
-            f"An unfinished run's score is the mean of its training games in its last {RECENT:,}"
-            " steps, which explore and so tend to score less than an evaluation."
+            "An unfinished run's score is the mean of its training episodes in its last"
+            f" {RECENT:,} steps, which explore and so tend to score less than an evaluation."
         )
     out.notes(notes)

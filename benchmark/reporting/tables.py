@@ -166,7 +166,7 @@ def describe(method: Method, games: list[str]) -> Iterable[str]:
         if runs and (size := runs[0]["args"].get(key, 100_000)) != 100_000:
             yield f"{name} has --{key.replace('_', '-')} {size}; the papers have 100000."
     if capped := sum(run.get("capped_episodes", 0) for run in runs):
-        yield f"{name} had {capped} evaluation games cut off at the frame cap."
+        yield f"{name} had {capped} evaluation episodes cut off at the frame cap."
 
 
 def unlike(methods: list[Method]) -> list[str]:

@@ -13,12 +13,12 @@ from timing.measure import Case, measure
 
 RUNS = 26  # one for each game of Atari 100k
 STEPS = 100_000  # of a run
-GAMES = 100  # of its evaluation
-GAME_STEPS = 2_000  # assumed; a game that reaches the frame cap has 27,000
+EPISODES = 100  # of its evaluation
+EPISODE_STEPS = 2_000  # assumed; an episode that reaches the frame cap has 27,000
 
 
 class EvaluationCost(NamedTuple):
-    """Seconds on one thread, for one game."""
+    """Seconds on one thread, for one episode."""
 
     start: float
     step: float
@@ -43,7 +43,7 @@ def steps_per_second(case: Case, runs: int, seconds: float) -> float:
     return sum(1 / timing.result()["seconds"] for timing in timings)
 
 
-def evaluation_cost(games: int, frames: int) -> EvaluationCost:
+def evaluation_cost(episodes: int, frames: int) -> EvaluationCost:
     """Times SPR's evaluation on Breakout, with a policy that costs nothing and never fires."""
     import spr_ssl_atari as spr  # timing.measure has put the scripts on the path
 
@@ -54,14 +54,14 @@ def evaluation_cost(games: int, frames: int) -> EvaluationCost:
         return torch.zeros(len(obs), dtype=torch.long)
 
     agent: Any = SimpleNamespace(act=act, actions=4, atoms=torch.zeros(1), eval=lambda: agent)
-    args = spr.Args(env_id="Breakout", eval_episodes=games, eval_max_frames=frames)
+    args = spr.Args(env_id="Breakout", eval_episodes=episodes, eval_max_frames=frames)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     began = time.perf_counter()
     spr.evaluate(agent, args, epsilon=0)
     torch.set_num_threads(threads)
     step = (acted[-1] - acted[0]) / (len(acted) - 1)
-    return EvaluationCost(start=(acted[0] - began) / games, step=step / games)
+    return EvaluationCost(start=(acted[0] - began) / episodes, step=step / episodes)
 
 
 def hours_for_all_games(runs: int, rate: float, cost: EvaluationCost, cores: int) -> float:
@@ -70,5 +70,5 @@ def hours_for_all_games(runs: int, rate: float, cost: EvaluationCost, cores: int
     A run's emulators start one after another, and then step on its share of the cores.
     """
     training = STEPS / (rate / runs)
-    evaluation = GAMES * (cost.start + GAME_STEPS * cost.step / max(cores // runs, 1))
+    evaluation = EPISODES * (cost.start + EPISODE_STEPS * cost.step / max(cores // runs, 1))
     return RUNS / runs * (training + evaluation) / 3600
