@@ -18,6 +18,9 @@ LABELS = (  # parts of a name that say nothing about order: an Atari action, a s
     r"[\W_](?:NOOP|FIRE|UP|DOWN|LEFT|RIGHT)+$|(?<=\d)[\W_](?:action|reward|score|lives)[_=]?-?[\d.]+"
 )
 DATE = r"(?:19|20)\d\d\D?[01]\d\D?[0-3]\d"
+YEAR = r"(?P<year>(?:19|20)\d\d)"
+MONTH = r"(?P<month>0[1-9]|1[0-2])"
+DAY = r"(?P<day>0[1-9]|[12]\d|3[01])"
 CLOCK = rf"{DATE}\D{{0,4}}[0-2]\d\D?\d\d\D?\d\d|[0-2]\d[-.:h][0-5]\d[-.:m][0-5]\d"
 CLOCK += r"|\d{4}-[01]\d-[0-3]\d(?:\D[0-2]\d[-.:h][0-5]\d)?$"  # a day, or a minute
 NUMBER = re.compile(  # its whole part, and then its fraction if it has one
@@ -62,15 +65,47 @@ def readings(numbers: list[Digits]) -> list[list]:
     return [decimals, counts]
 
 
+def may_wrap(values: set[int], first: int, end: int) -> bool:
+    """True if the values lie closer together on a dial that returns to `first` in place of `end`.
+
+    With first = 0 and end = 1000, the values 0, 1, 998 and 999 may have come as 998, 999, 0, 1.
+    """
+    ranked = sorted(values)
+    largest_gap = max((b - a for a, b in itertools.pairwise(ranked)), default=0)
+    gap_at_wrap = (end - ranked[-1]) + (ranked[0] - first)
+    return first <= ranked[0] and ranked[-1] < end and gap_at_wrap < largest_gap
+
+
+def may_be_twelve_hours(wholes: list[str]) -> bool:
+    """True if, on some day, 01-00-00 may follow 12-59-59 on a clock that leaves out AM and PM."""
+    days: dict[str, set[int]] = {}
+    for whole in wholes:
+        if found := re.fullmatch(rf"({DATE})(\d{{4}}|\d{{6}})|()(\d{{6}})", whole):
+            day, clock = (part for part in found.groups() if part is not None)
+            days.setdefault(day, set()).add(int(clock.ljust(6, "0")))
+    return any(may_wrap(clocks, first=1_00_00, end=13_00_00) for clocks in days.values())
+
+
+def may_put_the_year_last(wholes: list[str]) -> bool:
+    """True if the numbers may start with dates, as 31012024 does, that give another order."""
+    for pattern in rf"{DAY}{MONTH}{YEAR}", rf"{MONTH}{DAY}{YEAR}":
+        found = [re.match(pattern, whole) for whole in sorted(wholes)]
+        dates = [date.group("year", "month", "day") for date in found if date]
+        if len(dates) == len(wholes) and dates != sorted(dates):
+            return True
+    return False
+
+
 def may_run_otherwise(numbers: list[Digits]) -> bool:
-    """True if every minus sign could be a hyphen, or if a clock or counter may have begun again."""
-    wholes = sorted({int(whole) for whole, _ in numbers})
-    cycle = {3: 10**3, 4: 10**4, 5: 10**5, 6: 24_00_00}.get(
-        min(len(whole) for whole, _ in numbers), 0
+    """True if the numbers' order of size may not be their order in time."""
+    wholes = [whole for whole, _ in numbers]
+    end = {3: 10**3, 4: 10**4, 5: 10**5, 6: 24_00_00}.get(min(map(len, wholes)), 0)
+    return (
+        may_wrap(set(map(int, wholes)), first=0, end=end)  # a counter, or a clock at midnight
+        or may_be_twelve_hours(wholes)
+        or may_put_the_year_last(wholes)
+        or all(whole.startswith("-") for whole in wholes)  # each minus sign could be a hyphen
     )
-    largest_gap = max((b - a for a, b in itertools.pairwise(wholes)), default=0)
-    wraps = 0 < cycle - wholes[-1] + wholes[0] < largest_gap and wholes[-1] < cycle
-    return wraps or all(whole.startswith("-") for whole, _ in numbers)
 
 
 def may_be_two_counters(numbers: list[Digits]) -> bool:
@@ -104,6 +139,18 @@ def in_order(files: list[Path], columns: list[list[Digits]]) -> list[Path]:
                 if file != other:
                     refuse([file, other], "could come in either order")
     return order
+
+
+def lost_between(files: list[Path]) -> str:
+    """The two neighbours of a single missing image, such as "2.png and 4.png"; else ""."""
+    for column in zip(*(parse(file)[1] for file in files), strict=True):
+        times = [Decimal(f"{whole}.{fraction}0") for whole, fraction in column]
+        gaps = [b - a for a, b in itertools.pairwise(times)]
+        stride = min(gaps, default=0)
+        if stride > 0 and [gap for gap in gaps if gap != stride] == [2 * stride]:
+            before = gaps.index(2 * stride)
+            return f"{files[before].name} and {files[before + 1].name}"
+    return ""
 
 
 def episodes_of(files: list[Path]) -> dict[str, list[Path]]:

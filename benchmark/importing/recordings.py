@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from importing.columns import attach_columns, field_of, read_column
-from importing.order import episodes_of
+from importing.order import episodes_of, lost_between
 from importing.pixels import (
     array_frames,
     chunks,
@@ -110,7 +110,8 @@ def image_recordings(folder: Path, images: list[Path]) -> list[Recording]:
     for name, files in episodes.items():
         path = folder if len(episodes) == 1 else folder / name.strip("_- .")
         span = f"{files[0]} to {files[-1].name}"
-        recordings.append(Recording(path, partial(image_frames, files), len(files), [], span))
+        read = partial(image_frames, files)
+        recordings.append(Recording(path, read, len(files), [], span, lost_between(files)))
     return recordings
 
 
@@ -131,6 +132,12 @@ def read_recordings(recordings: list[Recording]) -> Iterator[Row]:
         for (_, file), (_, column) in zip(recording.columns, columns, strict=True):
             if len(column) not in (length, length - 1):  # a final frame may have no action
                 sys.exit(f"error: {file} has {len(column)} values; {recording.path} has {length}")
+            if recording.lost_between and len(column) == length:  # it fits one more frame too
+                sys.exit(
+                    f"error: an image is missing between {recording.lost_between}, and {file} may"
+                    " have a value for it. Put the image back or, if none is lost, number the"
+                    " images without a gap"
+                )
         pairs = itertools.pairwise(itertools.chain(recording.frames(), [None]))
         for count, (frame, following) in enumerate(pairs):
             assert frame is not None

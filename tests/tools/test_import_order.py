@@ -47,6 +47,8 @@ READ = {
     "action number": lambda e, t, time: f"frame_{t}_action={t % 3}",
     "days": lambda e, t, time: f"{datetime(2024, 12, 28) + timedelta(t):%Y-%m-%d}",
     "minutes": lambda e, t, time: f"{time + timedelta(minutes=t - 2):%Y-%m-%d_%H-%M}",
+    "across noon": lambda e, t, time: f"{time - timedelta(hours=12):%Y-%m-%d_%H-%M-%S.%f}",
+    "hours": lambda e, t, time: f"{datetime(2024, 1, 31, 1) + timedelta(hours=t):%Y%m%d_%H%M%S}",
     "start and counter": lambda e, t, time: f"2024-01-31_12-00-00_{t}",
 }
 READ_AS_EPISODES = {
@@ -65,6 +67,14 @@ MAY_BE_REFUSED = {
     "repr": lambda e, t, time: f"{time.timestamp()}",
     "day first": lambda e, t, time: f"{time:%d-%m-%Y_%H-%M-%S_%f}",
     "a day each": lambda e, t, time: f"{datetime(2024, 1, 28) + timedelta(t):%d-%m-%Y}",
+    "compact days": lambda e, t, time: f"{datetime(2024, 1, 28) + timedelta(t):%d%m%Y}",
+    "compact day first": lambda e, t, time: f"{time:%d%m%Y%H%M%S%f}",
+    "compact month first": lambda e, t, time: f"{time:%m%d%Y%H%M%S.%f}",
+    "no am or pm": lambda e, t, time: f"{time - timedelta(hours=11):%Y-%m-%d_%I-%M-%S.%f}",
+    "no am, pm or day": lambda e, t, time: f"{time - timedelta(hours=11):%I-%M-%S.%f}",
+    "no am, pm or second": lambda e, t, time: (
+        f"{datetime(2024, 1, 31, 12, 57) + timedelta(minutes=t):%Y-%m-%d_%I-%M}"
+    ),
     "midnight": lambda e, t, time: f"{time:%H-%M-%S.%f}",
     "twelve hours": lambda e, t, time: f"{time - timedelta(hours=11):%Y-%m-%d %I.%M.%S.%f %p}",
     "sign after a word": lambda e, t, time: f"lag{t - 3}",
@@ -235,6 +245,26 @@ def test_columns_go_with_the_same_numbers_and_never_replace_each_other(capsys):
     np.save("play/1_11_acts.npy", [1] * 6)
     with pytest.raises(SystemExit, match=r"both \S+ and \S+ hold actions"):
         imported_episodes("play")
+
+
+@pytest.mark.parametrize("stride", [1, 4])
+def test_a_lost_image_does_not_shift_the_actions(stride):
+    """Seven images and six actions, as when the final frame has none. Then one image is lost."""
+    Path("play").mkdir()
+    for t in range(7):
+        Image.new("L", (84, 84), 40 + t).save(f"play/{stride * t}.png")
+    np.save("play/actions.npy", range(6))
+    imported_episodes("play")
+
+    Path(f"play/{stride * 3}.png").unlink()
+    between = rf"{stride * 2}\.png and {stride * 4}\.png"
+    with pytest.raises(SystemExit, match=rf"missing between {between}.*actions\.npy"):
+        imported_episodes("play")
+
+    np.save("play/actions.npy", [0, 1, 2, 4, 5])  # too few to hold the lost image's action
+    imported_episodes("play")
+    with gzip.open("data/mine/action_0.gz") as file:
+        assert np.load(file)[3:].tolist() == [0, 1, 2, 4, 5, -1]
 
 
 def test_a_column_that_is_passed_over_is_named(capsys):
