@@ -494,7 +494,11 @@ def test_the_commands_that_reproduce_the_papers(capsys, checked_here, monkeypatc
     folders = set()
     for tool, *flags in commands:
         if tool == "benchmark/sweep.py":
-            planned = [Path(command[-1]) for command in dry_run(shlex.join(flags), capsys)]
+            runs = dry_run(shlex.join(flags), capsys)
+            planned = [Path(command[-1]) for command in runs]
+            if "--grid" in flags:  # --against draws a line for each name, so each variant has one
+                names = {command[-3].partition(",")[0] for command in runs}
+                assert len(names) == len({run.parts[3].partition(",")[0] for run in planned})
             folders |= {folder for run in planned for folder in (run, *run.parents)}
             for run in planned if "tov_vicreg_pretrain.py" in flags else []:
                 run.mkdir(parents=True)
