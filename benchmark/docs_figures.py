@@ -3,7 +3,7 @@
 python benchmark/docs_figures.py
 python benchmark/docs_figures.py --pong runs/spr-barlow-Pong    # first takes in that finished run
 
-It also prints the manual's table of the Breakout runs of 10,000 steps.
+It also prints the rows of the manual's tables of short Breakout runs, and of SAC's runs.
 """
 
 import io
@@ -47,7 +47,7 @@ def folder_for(args: dict[str, Any]) -> Path:
     if game == "Pong":
         return Path("spr-barlow-Pong")
     if game != "Breakout":
-        return Path(f"sac-{ssl}-cartpole")
+        return Path("sac-cartpole", f"{ssl}-seed{args['seed']}")
     if args["total_timesteps"] != 10_000:
         return Path(f"spr-{ssl}-Breakout-{args['total_timesteps'] // 1000}k")
     if args["seed"] == 1:
@@ -76,11 +76,21 @@ def take_in(run: Path, wanted: dict[str, Any]) -> None:
     (folder / "curves.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def score_of(results: dict[str, Any]) -> str:
+    """The evaluation's mean, and its standard error over the episodes."""
+    returns = np.array(results["returns"])
+    return f"{returns.mean():.1f} ± {returns.std(ddof=1) / len(returns) ** 0.5:.1f}"
+
+
+def cartpole_row(folder: Path) -> str:
+    results = json.loads((folder / "results.json").read_bytes())
+    return f"| `{results['args']['ssl']}` | {score_of(results)} |"
+
+
 def table_row(folder: Path) -> str:
     """A Breakout run's loss, weight, seed, score, capped episodes, gradient ratio and rank."""
     results = json.loads((folder / "results.json").read_bytes())
     args = results["args"]
-    returns = np.array(results["returns"])
     curves = read_events(folder)
     ratio = "-"
     if "gradients/ssl" in curves:
@@ -88,18 +98,17 @@ def table_row(folder: Path) -> str:
         _, ssl = curves["gradients/ssl"]
         late = steps >= args["total_timesteps"] / 2
         ratio = f"{ssl[late].mean() / rl[late].mean():.2f}"
-    score = f"{returns.mean():.1f} ± {returns.std(ddof=1) / len(returns) ** 0.5:.1f}"
     rank = curves["diagnostics/srank_value"][1, -1]
-    cells = [f"`{args['ssl']}`", f"{args['ssl_weight']:g}", args["seed"], score]
+    cells = [f"`{args['ssl']}`", f"{args['ssl_weight']:g}", args["seed"], score_of(results)]
     cells += [results["capped_episodes"], ratio, f"{rank:.0f}"]
     return f"| {' | '.join(map(str, cells))} |"
 
 
-def draw_seeds(folder: Path, path: Path) -> None:
-    """The report's own figure of the training curves."""
+def draw_by_report(folder: Path, figure: str, path: Path, *flags: str) -> None:
+    """Keeps one of the report's figures of the runs in a folder."""
     with tempfile.TemporaryDirectory() as figures, redirect_stdout(io.StringIO()):
-        report.main([str(folder), "--published", "official", "--figures", figures])
-        shutil.copyfile(f"{figures}/atari_curves.png", path)
+        report.main([str(folder), "--figures", figures, *flags])
+        shutil.copyfile(f"{figures}/{figure}.png", path)
 
 
 def shorten_video(source: Path, path: Path) -> None:
@@ -153,12 +162,12 @@ def draw_diagnostics(folder: Path, path: Path) -> None:
 def main(
     pong: Path | None = None, breakout: Path | None = None, cartpole: Path | None = None
 ) -> None:
-    """Redraws the figures of SPR's runs in docs/figures.
+    """Redraws the figures of SPR's and SAC's runs in docs/figures.
 
     Args:
         pong: a finished run of SPR-Barlow on Pong, to replace the docs' own; its video.gif too
         breakout: a finished short run of Breakout, to stand for its --ssl, length and seed
-        cartpole: a finished run of the reduced SAC agent, to stand for its --ssl
+        cartpole: a finished run of the reduced SAC agent, to stand for its --ssl and seed
     """
     figures = DOCS / "figures"
     results = DOCS / "results"
@@ -172,10 +181,13 @@ def main(
     draw_diagnostics(results / "spr-barlow-Pong", figures / "pong_diagnostics.png")
     longer_runs = sorted(results.glob("spr-*-Breakout-*"))
     draw_in_band(longer_runs, "Breakout", episodes=10, path=figures / "breakout.png")
-    if (results / "breakout-seeds").exists():
-        draw_seeds(results / "breakout-seeds", figures / "breakout_seeds.png")
+    seeds = results / "breakout-seeds"
+    draw_by_report(seeds, "atari_curves", figures / "breakout_seeds.png", "--published", "official")
+    draw_by_report(results / "sac-cartpole", "dmc_curves", figures / "cartpole.png")
     for folder in sorted(results.glob("breakout-*/*")):
         print(table_row(folder))
+    for folder in sorted(results.glob("sac-cartpole/*")):
+        print(cartpole_row(folder))
 
 
 if __name__ == "__main__":

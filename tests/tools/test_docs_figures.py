@@ -1,4 +1,4 @@
-"""The figures and scores of SPR's runs in the docs come from the files in docs/results."""
+"""The figures and scores of the runs in the docs come from the files in docs/results."""
 
 import json
 import re
@@ -44,6 +44,13 @@ def test_every_short_breakout_run_is_published_at_its_default_weight():
         assert args["ssl_weight"] == spr.VARIANTS[args["ssl"]].ssl_weight
 
 
+def test_every_run_of_sac_is_published():
+    page = (ROOT / "docs/results.md").read_text()
+    rows = [docs_figures.cartpole_row(run) for run in ROOT.glob("docs/results/sac-cartpole/*")]
+    assert sorted(rows) == sorted(re.findall(r"(?m)^\| `[\w-]+` \| [\d.]+ ± [\d.]+ \|$", page))
+    assert rows
+
+
 def test_a_rows_ratio_is_of_the_means_over_the_second_half():
     args = {"ssl": "x", "ssl_weight": 0.5, "seed": 2, "total_timesteps": 100}
     Path("results.json").write_text(
@@ -75,6 +82,7 @@ def test_a_finished_run_is_taken_in_and_drawn(docs, monkeypatch):
         "pong_diagnostics.png",
         "breakout.png",
         "breakout_seeds.png",
+        "cartpole.png",
     }
     with Image.open(docs / "figures/pong.gif") as video:
         assert (video.n_frames, video.info["duration"]) == (3, 70)

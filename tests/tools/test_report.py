@@ -290,5 +290,5 @@ def test_the_results_in_the_docs_still_open(printed):
     )
     for game in "Freeway", "cartpole-swingup":
         (cells,) = re.findall(rf"(?m)^\| {game} \| (.*) \|$", out.replace("**", ""))
-        (score,) = set(cells.split(" | ")) - {"-"}
-        assert f"{float(score):.1f}" in page
+        scores = set(cells.split(" | ")) - {"-"}
+        assert scores and all(f"{float(score):.1f} ±" in page for score in scores)
