@@ -146,7 +146,7 @@ def lost_between(files: list[Path]) -> str:
     for column in zip(*(parse(file)[1] for file in files), strict=True):
         times = [Decimal(f"{whole}.{fraction}0") for whole, fraction in column]
         gaps = [b - a for a, b in itertools.pairwise(times)]
-        stride = min(gaps, default=0)
+        stride = min(gaps, default=Decimal(0))
         if stride > 0 and [gap for gap in gaps if gap != stride] == [2 * stride]:
             before = gaps.index(2 * stride)
             return f"{files[before].name} and {files[before + 1].name}"
