@@ -627,7 +627,7 @@ def main(args: Args | None = None) -> None:
                 agent.target.load_state_dict(agent.online.state_dict())
 
             # 3. Take the action, and store it. Rewards are clipped, and a lost life counts as done.
-            # experience is (frame, action, reward, done). episode is {} until an episode ends.
+            # experience is (frame, action, reward, done). episode is {} except at game over.
             experience, episode = game.step(action)
             add(*experience)
 
@@ -660,7 +660,7 @@ def game_name(text: str) -> str:
 
 
 def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """Grey 84x84 frames, the minimal actions and unclipped rewards. An episode has all lives."""
+    """Grey 84x84 frames, minimal actions and unclipped rewards. A lost life does not reset it."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     rules: dict = {"repeat_action_probability": sticky, "max_num_frames_per_episode": MAX_FRAMES}
     screen: dict = {"frameskip": 1, "obs_type": "grayscale", "render_mode": "rgb_array"}

@@ -1014,7 +1014,7 @@ def play_at_random(game: str, seed: int, out: Tensor, span: int) -> np.ndarray:
 
 
 def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """Grey 84x84 frames, the minimal actions and unclipped rewards. An episode has all lives."""
+    """Grey 84x84 frames, minimal actions and unclipped rewards. A lost life does not reset it."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     rules: dict = {"repeat_action_probability": sticky, "max_num_frames_per_episode": MAX_FRAMES}
     screen: dict = {"frameskip": 1, "obs_type": "grayscale", "render_mode": "rgb_array"}

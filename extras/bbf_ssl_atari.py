@@ -930,7 +930,7 @@ def main(args: Args | None = None) -> None:
             epsilon = exploration(step, args.learning_starts)
             if coins[step] < epsilon:
                 action = int(random_actions[step])
-            # experience is (frame, action, reward, done). episode is {} until an episode ends.
+            # experience is (frame, action, reward, done). episode is {} except at game over.
             experience, episode = game.step(action)
             add(*experience)
 
@@ -972,7 +972,7 @@ def game_name(text: str) -> str:
 
 
 def make_env(env_id: str, sticky: float = 0.0) -> gym.Env:
-    """Grey 84x84 frames, the minimal actions and unclipped rewards. An episode has all lives."""
+    """Grey 84x84 frames, minimal actions and unclipped rewards. A lost life does not reset it."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     rules: dict = {"repeat_action_probability": sticky, "max_num_frames_per_episode": MAX_FRAMES}
     screen: dict = {"frameskip": 1, "obs_type": "grayscale", "render_mode": "rgb_array"}
