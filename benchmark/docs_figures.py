@@ -36,7 +36,16 @@ SCORES = "charts/episodic_return"
 LAYERS = ("encoder", "value", "advantage")
 PONG_RUN = {"ssl": "barlow", "env_id": "PongNoFrameskip-v4", "total_timesteps": WHOLE_RUN}
 BREAKOUT_RUN = {"env_id": "BreakoutNoFrameskip-v4"}
-CARTPOLE_RUN = {"env_id": "cartpole-swingup"}
+CARTPOLE_RUN = {  # the reduced agent of docs/results.md
+    "env_id": "cartpole-swingup",
+    "image_size": 42,
+    "filters": 16,
+    "hidden_width": 256,
+    "model_width": 128,
+    "batch_size": 128,
+    "ssl_batch_size": 32,
+    "jumps": 3,
+}
 GIF_FRAMES = 400  # the episode's first 27 seconds
 
 

@@ -88,6 +88,39 @@ def test_a_finished_run_is_taken_in_and_drawn(docs, monkeypatch):
         assert (video.n_frames, video.info["duration"]) == (3, 70)
 
 
+def like_published(name, **flags):
+    """A finished run that differs from a published one in these flags."""
+    run = shutil.copytree(ROOT / "docs/results" / name, Path("run"))
+    changed = results(run)
+    changed["args"] |= flags
+    changed["seed"] = changed["args"]["seed"]
+    (run / "results.json").write_text(json.dumps(changed))
+    return run
+
+
+@pytest.mark.parametrize(
+    ("published", "flags", "folder"),
+    [
+        ("sac-cartpole/vicreg-seed1", {"seed": 9}, "sac-cartpole/vicreg-seed9"),
+        ("breakout-seeds/sigreg-seed2", {"seed": 9}, "breakout-seeds/sigreg-seed9"),
+        ("breakout-seeds/sigreg-seed2", {"seed": 1}, "breakout-weights/sigreg-0.3"),
+    ],
+)
+def test_a_new_seed_is_filed_beside_the_others(published, flags, folder, docs):
+    run = like_published(published, **flags)
+    wanted = docs_figures.CARTPOLE_RUN if "sac" in folder else docs_figures.BREAKOUT_RUN
+    docs_figures.take_in(run, wanted)
+    assert results(docs / "results" / folder) == results(run)
+    assert results(docs / "results" / published) == results(ROOT / "docs/results" / published)
+
+
+def test_the_full_sac_agent_cannot_replace_the_reduced_one(docs):
+    name = "sac-cartpole/vicreg-seed1"
+    with pytest.raises(SystemExit, match=r"is another run.*'image_size': 42"):
+        docs_figures.main(cartpole=like_published(name, image_size=84))
+    assert results(docs / "results" / name) == results(ROOT / "docs/results" / name)
+
+
 def test_a_wrong_folder_changes_nothing(docs):
     with pytest.raises(SystemExit):
         train("spr", "--ssl barlow", "unfinished", signal_at(32))
