@@ -8,6 +8,7 @@ from pathlib import Path
 import docs_figures
 import numpy as np
 import pytest
+import report
 from PIL import Image
 from reporting.curves import read_events
 from short_runs import ROOT, curve, results, signal_at, spr, train
@@ -42,6 +43,13 @@ def test_every_short_breakout_run_is_published_at_its_default_weight():
     for run in ROOT.glob("docs/results/breakout-seeds/*"):
         args = results(run)["args"]
         assert args["ssl_weight"] == spr.VARIANTS[args["ssl"]].ssl_weight
+
+
+def test_the_table_of_medians_is_the_reports(capsys):
+    report.main([str(ROOT / "docs/results/breakout-seeds"), "--published", "official"])
+    row = r"(?m)^\| spr-[\w-]+ on Breakout, at .*"
+    page = (ROOT / "docs/results.md").read_text()
+    assert re.findall(row, page) == re.findall(row, capsys.readouterr().out) != []
 
 
 def test_every_run_of_sac_is_published():
