@@ -84,8 +84,8 @@ class Args:
     """the ViT's patch size (if unset: that of --pretrained, or else 8)"""
     freeze_encoder: bool = True
     """train only the linear layer; Table 10's last column does not"""
-    standardize: bool = False
-    """scale each feature by the training set's mean and deviation; the paper does not"""
+    standardize: bool = True
+    """give each of a frozen encoder's features mean 0 and deviation 1; the paper does not"""
 
     # The data.
     data: Path = Path("data")
@@ -140,6 +140,8 @@ class Args:
     def __post_init__(self) -> None:
         if self.epochs is None:
             self.epochs = 100 if self.freeze_encoder else 300
+        if not self.freeze_encoder:  # its features move, and can find their own scale
+            self.standardize = False
         check_args(self)
 
 
@@ -354,7 +356,7 @@ class Dataset:
 
 
 class Standardizer(nn.Module):
-    """Ours, for --standardize. On raw features, SGD learns little if they vary little."""
+    """Ours. On raw features, SGD's score would depend on their scale."""
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -803,17 +805,19 @@ def check_args(args: Args) -> None:
     require(args, "learning_rate", least=1e-12)
     require(args, "test_size", "epochs", "batch_size", "checkpoint_every", least=1)
     require(args, "train_size", least=args.batch_size)
-    if args.standardize and not args.freeze_encoder:
-        raise ValueError("--standardize needs a frozen encoder, whose features stay as they are")
     args.run_dir = as_path(args.run_dir)
     args.data = as_path(args.data)
     args.pretrained = as_path(args.pretrained)
     game = data_name(args.env_id, list_data(args.data))
     args.env_id = f"{game}NoFrameskip-v4" if as_game(game) == game else game
-    label = pretrained_label(args)
-    marks = {"unfrozen": not args.freeze_encoder, "oldest": args.label == "oldest"}
-    marks["standardized"] = args.standardize
-    args.exp_name = args.exp_name or "-".join(["probe", label, *filter(marks.get, marks)])
+    name = f"probe-{pretrained_label(args)}"
+    if not args.freeze_encoder:
+        name += "-unfrozen"
+    if args.label == "oldest":
+        name += "-oldest"
+    if args.standardize:
+        name += "-standardized"
+    args.exp_name = args.exp_name or name
 
 
 # --- The same in every script: the device, CUDA graphs and the run folder ---
@@ -822,6 +826,7 @@ SCRIPT = Path(__file__).stem
 SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited during the run
 SCRIPT_SHA256 = hashlib.sha256(SOURCE).hexdigest()
 FORMAT = 1  # of every file written
+UNRECORDED = {"clip_gradients": False, "standardize": False}  # what runs did before these flags
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
 NO_ROOM = "CUDA.*out of memory|ALLOC_FAILED"  # torch, CUDA and cuBLAS each have their own words
@@ -1006,7 +1011,7 @@ def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folde
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
-    before = flags_of(with_defaults) | saved_flags
+    before = flags_of(with_defaults) | UNRECORDED | saved_flags
     changed = [x for x in flags if flags[x] != before[x] and not re.fullmatch(FREE_FLAGS, x)]
     if changed:
         were = ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed)

@@ -1045,6 +1045,7 @@ SCRIPT = Path(__file__).stem
 SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited during the run
 SCRIPT_SHA256 = hashlib.sha256(SOURCE).hexdigest()
 FORMAT = 1  # of every file written
+UNRECORDED = {"clip_gradients": False, "standardize": False}  # what runs did before these flags
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
 NO_ROOM = "CUDA.*out of memory|ALLOC_FAILED"  # torch, CUDA and cuBLAS each have their own words
@@ -1229,7 +1230,7 @@ def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folde
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
-    before = flags_of(with_defaults) | saved_flags
+    before = flags_of(with_defaults) | UNRECORDED | saved_flags
     changed = [x for x in flags if flags[x] != before[x] and not re.fullmatch(FREE_FLAGS, x)]
     if changed:
         were = ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed)

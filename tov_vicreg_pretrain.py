@@ -82,6 +82,10 @@ VARIANCE_EPS = 1e-4  # added under the square root
 LARS_MOMENTUM = 0.9
 LARS_TRUST = 0.001  # a matrix's step, as a share of its norm
 
+# Ours. LARS gives biases plain SGD, and the first gradients have norms near 1,000. Unless the
+# warm-up is as long as the paper's 11,600 updates, the biases then grow until they drown the image.
+LARS_CLIP = 1.0  # of the whole gradient's norm
+
 # Listing 3. Its clipped rewards and its ending at a lost life concern only the agents.
 STACK = 3  # frames in an observation
 
@@ -133,6 +137,8 @@ class Args:
     """samples in an update"""
     learning_rate: float | None = None
     """the peak rate for a batch of 256 (if unset: 0.2; DINO 5e-4; MoCo 0.6; Tables 3 to 6)"""
+    clip_gradients: bool = True
+    """clip the gradient's norm before LARS; the paper does not, but short runs collapse without"""
 
     # The run and its folder.
     exp_name: str | None = None
@@ -603,7 +609,7 @@ class TOVVICReg(nn.Module):
         }
 
     def forward(self, views: list[Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """The losses, and the first view's representations and embeddings."""
+        """The losses and other figures, and the first view's representations and embeddings."""
         # 1. Compute the representations y of all views, in one pass. encode is backbone(views).
         y = encode(self.backbone, torch.cat(views), self.args)
         y_a, y_b, *y_neighbours = y.chunk(len(views))
@@ -625,7 +631,7 @@ class TOVVICReg(nn.Module):
             indexes = torch.randint(len(self.permutations), (len(y_a),), device=y_a.device)
             losses |= self.order_loss(torch.stack([y_a, *y_neighbours], dim=1), indexes)
             total = total + self.args.temporal_weight * losses["temporal"]
-        return losses | {"total": total}, y_a, z_a
+        return losses | {"total": total, "agreement": agreement(z_a, z_b)}, y_a, z_a
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         return LARS(self.parameters())
@@ -697,6 +703,7 @@ class Agent(nn.Module):
         self.method = make_method(args).to(device)
         self.optimizer = self.method.make_optimizer()
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
+        self.clips = args.clip_gradients and isinstance(self.optimizer, LARS)  # DINO clips itself
         forward = self.method.forward
         self.loss_fn = torch.compile(forward, dynamic=False) if args.compile else forward
 
@@ -709,6 +716,8 @@ class Agent(nn.Module):
         # 2. Descend, on the method's own schedule.
         self.optimizer.zero_grad()
         losses["total"].backward()
+        if self.clips:
+            nn.utils.clip_grad_norm_(self.parameters(), LARS_CLIP)
         self.method.step(self.optimizer, epoch)
         return {name: loss.detach() for name, loss in losses.items()}, y.detach(), z.detach()
 
@@ -754,6 +763,8 @@ def main(args: Args | None = None) -> None:
             run.save(run.weights, weights=kept, method=args.ssl, metrics=metrics, data_files=files)
         summary = f"Final loss {metrics['losses/total']:.4g}; the encoder is {run.weights}"
         run.finish(summary, ["gymnasium", "ale-py"], metrics=metrics, data_files=files)
+        if metrics.get("diagnostics/collapsed"):
+            print("This run has COLLAPSED: its network gives nearly one output for all frames.")
 
 
 # --- MoCo v3 (Chen et al., 2021) ---
@@ -794,7 +805,7 @@ class MoCo(nn.Module):
         key_y = encode(self.key_backbone, both, self.args).chunk(2)
         q = torch.stack([self.predictor(self.projector(view)) for view in y])
         k = torch.stack([self.key_projector(view) for view in key_y])
-        return {"total": moco_loss(q, k)}, y[0], q[0]
+        return {"total": moco_loss(q, k), "agreement": agreement(q[0], q[1])}, y[0], q[0]
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         return LARS(p for p in self.parameters() if p.requires_grad)
@@ -917,7 +928,8 @@ class DINO(nn.Module):
         # 3. Compare them, and move the centre.
         loss, center = dino_loss(student, teacher, self.center)
         self.center.copy_(center)
-        return {"total": loss}, teacher_y[:batch_size], teacher[0]
+        losses = {"total": loss, "agreement": agreement(teacher[0], teacher[1])}
+        return losses, teacher_y[:batch_size], teacher[0]
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         body = [*self.student.parameters(), *self.head.mlp.parameters()]
@@ -968,7 +980,7 @@ def find_sources(args: Args, corrected: bool) -> dict[Any, int]:
     if not args.data:
         return dict.fromkeys(args.games, args.max_frames)
     found = list_data(args.data)
-    paths = []
+    sources = {}
     for game in args.games:
         files = found.get(game, {})
         numbers = args.checkpoints or (in_time_order(files) if corrected else sorted(files))
@@ -977,8 +989,21 @@ def find_sources(args: Args, corrected: bool) -> dict[Any, int]:
         if not files or set(numbers) - files.keys():
             problem = f"the checkpoints of {game} in {args.data} are {sorted(files)}"
             sys.exit(f"error: {problem}; change --games or --checkpoints")
-        paths += [files[number] for number in sorted(numbers)]
-    return {path: min(valid_rows(path), args.max_frames) for path in paths}
+        paths = [files[number] for number in sorted(numbers)]
+        sources |= {path: min(valid_rows(path), args.max_frames) for path in paths}
+
+        # Say what is left out.
+        unread = sorted(files.keys() - set(numbers))
+        if unread:
+            print(f"{game}: skipping parts {unread}; name them in --checkpoints to read them")
+        longest = max(valid_rows(path) for path in paths)
+        if longest > args.max_frames:
+            kept = f"the first {args.max_frames:,} rows of each part, of up to {longest:,}"
+            print(f"{game}: skipping all but {kept}; raise --max-frames to read more")
+        for logs in sorted(game_folder(paths[0]).glob("*/replay_logs")):
+            if not logs.samefile(paths[0].parent):
+                print(f"{game}: skipping the run in {logs}; give that as --data to read it")
+    return sources
 
 
 def load_data(run: "Run", device: torch.device) -> Dataset:
@@ -1241,18 +1266,36 @@ def allocate_frames(rows: int, args: Args, device: torch.device) -> Tensor:
 
 # --- Diagnostics ---
 
+# A feature's spread over the samples, as a share of its size. It is near 0.5 in an untrained
+# network, and below 0.01 in the collapsed runs that we have seen.
+COLLAPSED_SPREAD = 0.05
+
 
 def diagnostics(losses: dict[str, Tensor], y: Tensor, z: Tensor, rank: bool) -> dict[str, float]:
-    """The losses, and signs of collapse in the representations y and the embeddings z."""
+    """The losses, and the health of the representations y and the embeddings z."""
     metrics = {}
     for name, value in losses.items():
-        group = "diagnostics" if "accuracy" in name else "losses"
+        group = "diagnostics" if name in ("agreement", "balanced_accuracy") else "losses"
         metrics[f"{group}/{name}"] = value
+    metrics["diagnostics/collapsed"] = is_collapsed(y) | is_collapsed(z)
     for name, x in {"representation": y, "embedding": z}.items():
         metrics[f"diagnostics/{name}_std"] = x.std(dim=0).mean()
         if rank and x.isfinite().all():
             metrics[f"diagnostics/{name}_srank"] = srank(x - x.mean(dim=0))
     return {tag: float(value) for tag, value in metrics.items()}
+
+
+@torch.no_grad()
+def agreement(z_a: Tensor, z_b: Tensor) -> Tensor:
+    """The correlation of two batches [B, D]: 1 if they are equal, and 0 if they are unrelated."""
+    z_a = z_a - z_a.mean(dim=0)
+    z_b = z_b - z_b.mean(dim=0)
+    return F.cosine_similarity(z_a.flatten(), z_b.flatten(), dim=0)
+
+
+def is_collapsed(x: Tensor) -> Tensor:
+    """Whether the samples [B, D] hardly differ, compared with the size of their features."""
+    return x.std(dim=0).mean() <= COLLAPSED_SPREAD * x.abs().mean()
 
 
 def srank(features: Tensor) -> Tensor:
@@ -1332,6 +1375,7 @@ SCRIPT = Path(__file__).stem
 SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited during the run
 SCRIPT_SHA256 = hashlib.sha256(SOURCE).hexdigest()
 FORMAT = 1  # of every file written
+UNRECORDED = {"clip_gradients": False, "standardize": False}  # what runs did before these flags
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
 NO_ROOM = "CUDA.*out of memory|ALLOC_FAILED"  # torch, CUDA and cuBLAS each have their own words
@@ -1516,7 +1560,7 @@ def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folde
 
     # A flag that the script has gained since the run began must have its default.
     with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
-    before = flags_of(with_defaults) | saved_flags
+    before = flags_of(with_defaults) | UNRECORDED | saved_flags
     changed = [x for x in flags if flags[x] != before[x] and not re.fullmatch(FREE_FLAGS, x)]
     if changed:
         were = ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed)

@@ -40,6 +40,11 @@ class Method:
         return [run for group in self.runs.values() for _, run in group]
 
     @property
+    def standardized(self) -> bool:
+        """Whether it is a probe that standardises its features. The paper's probes do not."""
+        return any(run["args"].get("standardize") for run in self.all_runs)
+
+    @property
     def ranges(self) -> dict[str, list[float]]:
         """The 5th, 50th and 95th percentiles of each game's published runs, where known."""
         return self.published("ranges")

@@ -127,7 +127,9 @@ def print_correlation(methods: list[Method], out: Markdown, to: Canvas | None) -
     """Appendix M. A probe goes with the agent of the same name: probe-X with rainbow-X."""
     own = [method for method in methods if method.finished and not method.table]
     agents = {m.name.removeprefix("rainbow-"): m for m in own if m.kind == "atari"}
-    probes = {m.name.removeprefix("probe-"): m for m in own if m.kind == "probe"}
+    all_probes = [m for m in own if m.kind == "probe"]
+    one_kind = [m for m in all_probes if m.standardized] or all_probes
+    probes = {m.name.removeprefix("probe-").removesuffix("-standardized"): m for m in one_kind}
     pairs = [(probe, agents[name]) for name, probe in probes.items() if name in agents]
     games = [g for g in RANDOM_AND_HUMAN if all(g in m.scores for pair in pairs for m in pair)]
     if len(pairs) >= 3 and games:
@@ -135,7 +137,10 @@ def print_correlation(methods: list[Method], out: Markdown, to: Canvas | None) -
         r = stats.pearsonr(*points.T)[0]
         shown = Number(r).part("value") or "-"
         note = f"Pearson correlation of mean F1 with mean human-normalised score: {shown}"
-        out.notes([f"{note} ({len(pairs)} encoders, on {', '.join(games)})."])
+        note += f" ({len(pairs)} encoders, on {', '.join(games)})."
+        if one_kind != all_probes:
+            note += " It leaves out the probes that do not standardise."
+        out.notes([note])
         if to:
             draw_correlation([probe for probe, _ in pairs], points, r, to)
     elif agents and probes:
@@ -177,6 +182,8 @@ def unlike(methods: list[Method]) -> list[str]:
         runs = method.all_runs
         if method.kind == "atari" and (runs or method.table):
             stated |= PROTOCOL | (runs[0].get("protocol", {}) if runs else {})
+        if method.kind == "probe" and (runs or method.table):
+            stated["standardisation"] = method.standardized
         for name, value in stated.items():
             conditions.setdefault(name, {})[method.shown] = str(value)
     notes = []

@@ -135,3 +135,19 @@ def test_a_frame_with_no_action_is_no_label():
     write_data(Path("data/Pong"), 0, **fields)
     data = probe.Dataset(parse("probe"), CPU)
     assert data.stacks[:5, -1].tolist() == [2, 3, 4, 6, 7]
+
+
+def test_pretraining_says_what_it_skips_and_which_flag_reads_it(capsys):
+    for run, number in (1, 1), (1, 2), (1, 25), (1, 49), (1, 50), (2, 1):
+        write_original(f"data/Pong/{run}/replay_logs", number, **timed(range(1, 61)))
+
+    def skipped(flags):
+        loaded(flags)
+        return [line for line in capsys.readouterr().out.splitlines() if "skipping" in line]
+
+    parts, rows, run = skipped("--max-frames 40")
+    assert "[2, 49]" in parts and "--checkpoints" in parts
+    assert "first 40 rows" in rows and "up to 60" in rows and "--max-frames" in rows
+    assert "data/Pong/2/replay_logs" in run and "--data" in run
+    assert skipped("--max-frames 60 --checkpoints 1 2 25 49 50") == [run]
+    assert loaded("--data data/Pong/2/replay_logs").files[0].startswith("data/Pong/2/")

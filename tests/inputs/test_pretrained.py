@@ -26,7 +26,7 @@ def test_an_entry_of_a_dictionary_of_state_dicts(toy_world):
     torch.save({"student": encoder(), "teacher": teacher}, "both.pth")
     taken = train("probe", "--pretrained both.pth --pretrained-key teacher").agent.encoder
     torch.testing.assert_close(taken.state_dict(), teacher, rtol=0, atol=0)
-    assert results()["exp_name"] == "probe-der-both-teacher"
+    assert results()["exp_name"] == "probe-der-both-teacher-standardized"
     with pytest.raises(ValueError, match="--pretrained-key needs --pretrained"):
         probe.Args(pretrained_key="teacher")
 
@@ -56,17 +56,28 @@ def faint_features():
     torch.save({k: x / 1000 if k[0] == "2" else x for k, x in encoder().items()}, "faint.pt")
 
 
-def test_standardizing_measures_information_and_not_scale(faint_features):
-    train("probe", PROBING, "raw")
-    train("probe", f"{PROBING} --standardize", "scaled")
+def test_the_default_score_does_not_depend_on_the_features_scale(faint_features):
+    weights = torch.load("faint.pt")
+    torch.save({k: x * 4096 if k[0] == "2" else x for k, x in weights.items()}, "strong.pt")
+    for name in "faint", "strong":
+        train("probe", f"{PROBING} --pretrained {name}.pt", name)
+    assert results("faint")["f1"] == results("strong")["f1"] > 0.9
+    assert results("faint")["exp_name"] == "probe-der-faint-standardized"
+
+    train("probe", f"{PROBING} --no-standardize", "raw")
     assert results("raw")["f1"] < 0.6
-    assert results("scaled")["f1"] > 0.9
-    assert results("scaled")["exp_name"] == "probe-der-faint-standardized"
+    assert results("raw")["exp_name"] == "probe-der-faint"
+
+
+def test_an_unfrozen_encoder_is_not_standardised(faint_features):
+    train("probe", "--no-freeze-encoder")
+    assert results()["args"]["standardize"] is False
+    assert results()["exp_name"] == "probe-der-unfrozen"
 
 
 @pytest.mark.slow
 def test_the_statistics_are_the_training_sets_and_last(faint_features):
-    flags = f"{PROBING} --standardize"
+    flags = PROBING
     agent = train("probe", flags, "whole").agent
     features = agent.encode(probe.Dataset(parse("probe", flags), CPU), torch.arange(200))
     scaled = agent.standardizer(features)
@@ -79,5 +90,3 @@ def test_the_statistics_are_the_training_sets_and_last(faint_features):
         train("probe", flags, each_step=signal_at(20))
     assert torch.equal(flatten(train("probe", flags).agent), flatten(agent))
     assert torch.equal(train("probe", flags).agent.standardizer.std, agent.standardizer.std)
-    with pytest.raises(ValueError, match="--standardize needs a frozen encoder"):
-        probe.Args(standardize=True, freeze_encoder=False)

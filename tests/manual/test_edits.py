@@ -185,6 +185,6 @@ def test_the_recipe_for_a_new_pretraining_method(edit, monkeypatch):
     run = train("pretrain", "--ssl simsiam")
     assert not torch.equal(flatten(run.agent), run.initial)
     train("probe", "--pretrained run/encoder.pt", "probe")
-    assert results("probe")["exp_name"] == "probe-der-simsiam"
+    assert results("probe")["exp_name"] == "probe-der-simsiam-standardized"
     Path("run").rename("done")
     run_until_checked(monkeypatch, "pretrain", "--ssl simsiam", with_contract, calls=3)

@@ -126,7 +126,7 @@ def test_freezing_holds_weights_and_batch_statistics(freeze, toy_world):
 def test_our_own_file_says_what_it_is(toy_world):
     train("pretrain", f"--ssl vicreg {SMALL_VIT} --max-frames 6 --epochs 1", "vicreg")
     train("probe", "--encoder None --pretrained vicreg/encoder.pt")
-    assert results()["exp_name"] == "probe-vit28-vicreg"
+    assert results()["exp_name"] == "probe-vit28-vicreg-standardized"
     assert rainbow.Args(pretrained=Path("run/model.pt")).exp_name == "rainbow-vit28-model"
 
 

@@ -30,7 +30,11 @@ def test_play_pretrain_probe_and_fine_tune():
     run("rainbow_vit_atari", f"{rl} --pretrained tov/encoder.pt --freeze-encoder --run-dir tuned")
 
     names = sorted(results(folder)["exp_name"] for folder in [*Path("runs").iterdir(), "tuned"])
-    assert names == ["probe-vit28-tov-vicreg", "rainbow-der", "rainbow-vit28-tov-vicreg-frozen"]
+    assert names == [
+        "probe-vit28-tov-vicreg-standardized",
+        "rainbow-der",
+        "rainbow-vit28-tov-vicreg-frozen",
+    ]
     tuned = torch.load("tuned/model.pt", weights_only=True)["weights"]
     for key, value in torch.load("tov/encoder.pt", weights_only=True)["weights"].items():
         assert torch.equal(tuned[f"encoder.{key}"], value)

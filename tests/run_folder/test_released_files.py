@@ -18,6 +18,9 @@ from short_runs import HALFWAY, ROOT, SCRIPTS, SMALL_VIT, flatten, results, sign
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("toy_world")]
 RELEASES = {"f5528cc": SCRIPTS.keys() - {"bbf"}, "df1ced9": SCRIPTS.keys()}  # and their scripts
 RELEASES["4ecdcb9"] = SCRIPTS.keys()
+RELEASES["d0f2411"] = SCRIPTS.keys()
+# The flags with which today's scripts do what those releases did by default.
+OLD_DEFAULTS = {"pretrain": "--no-clip-gradients", "probe": "--no-standardize"}
 # Each run, and a step about halfway through its updates.
 RUNS = [
     ("spr", "", 31),
@@ -95,6 +98,7 @@ def outcome(folder):
         *(("f5528cc", *run) for run in RUNS),
         *(("df1ced9", *run) for run in RUNS + LATER_RUNS),
         *(("4ecdcb9", *run) for run in LATEST_RUNS),
+        *(("d0f2411", name, "", HALFWAY[name]) for name in SCRIPTS),
     ],
     indirect=["old_scripts"],
 )
@@ -111,6 +115,7 @@ def test_a_released_run(name, flags, halfway, released, request):
 
     # The same seed gives the same weights, from the start or from the old checkpoint.
     # A default weight may have changed since. A new run must be given it; a resumed run keeps it.
+    flags = f"{OLD_DEFAULTS.get(name, '')} {flags}"
     weight = old_results["args"].get("ssl_weight")
     fresh = train(name, flags if weight is None else f"{flags} --ssl-weight {weight}", "fresh")
     resumed = train(name, flags, "stopped")
@@ -127,6 +132,15 @@ def test_a_released_run(name, flags, halfway, released, request):
     assert train(name, flags, "finished").steps == 0
     assert outcome("finished") == pytest.approx(old_outcome, rel=1e-5)
     assert old_results.keys() <= results("finished").keys()
+
+
+@pytest.mark.parametrize("old_scripts", ["f5528cc", "d0f2411"], indirect=True)
+@pytest.mark.parametrize("name", OLD_DEFAULTS)
+def test_an_old_run_does_not_resume_with_a_new_default(name, released):
+    with released(), pytest.raises(SystemExit):
+        train(name, each_step=signal_at(HALFWAY[name]))
+    with pytest.raises(SystemExit, match=f"{OLD_DEFAULTS[name].replace('--no-', '--')} was False"):
+        train(name)
 
 
 @pytest.mark.parametrize("old_scripts", ["4ecdcb9"], indirect=True)
@@ -148,6 +162,7 @@ def test_a_run_that_began_from_another_programs_checkpoint(name, released):
         old = train(name, flags, "whole")
         with pytest.raises(SystemExit):
             train(name, flags, each_step=signal_at(HALFWAY[name]))
+    flags += f" {OLD_DEFAULTS.get(name, '')}"
     assert torch.equal(flatten(train(name, flags).agent), flatten(old.agent))
     assert results()["pretrained_sha256"] == results("whole")["pretrained_sha256"]
 
@@ -161,9 +176,9 @@ def test_a_run_that_began_from_another_programs_checkpoint(name, released):
 def test_a_run_whose_card_chose_its_precision_may_go_on_in_bfloat16(released):
     with released(), pytest.raises(SystemExit):
         train("pretrain", each_step=signal_at(3))
-    assert train("pretrain", "--bf16").steps == 7
+    assert train("pretrain", "--bf16 --no-clip-gradients").steps == 7
     with pytest.raises(SystemExit, match="--bf16 was True"):
-        train("pretrain")
+        train("pretrain", "--no-clip-gradients")
 
 
 @oldest
@@ -181,6 +196,7 @@ def test_a_run_that_misread_its_data_goes_on_with_what_it_read(name, shape, rele
         old = train(name, flags, "whole")
         with pytest.raises(SystemExit):
             train(name, flags, each_step=signal_at(2))
+    flags += f" {OLD_DEFAULTS[name]}"
     with pytest.raises(SystemExit, match="143"):
         train(name, flags, each_step=signal_at(3))
     assert train(name, flags).steps == old.steps - 3
@@ -202,7 +218,7 @@ def test_released_data_and_encoders(released):
     assert len(old) == 8
     assert new == old
 
-    train("probe", "--data old --pretrained tov/encoder.pt", "probe again")
+    train("probe", "--data old --pretrained tov/encoder.pt --no-standardize", "probe again")
     assert outcome("probe again") == outcome("probe")
     tuned = train("rainbow", "--pretrained tov/encoder.pt --freeze-encoder").agent
     weights = torch.load("tov/encoder.pt", weights_only=True)["weights"]

@@ -151,7 +151,7 @@ def test_track_mirrors_tensorboard_and_a_resumed_run_stays_one(toy_world, monkey
     run("linear_probe", f"{SHORT['probe']} --run-dir run {tracking}")
     (record,) = Path("wandb").glob("offline-run-*/*.wandb")
     assert record.name == f"run-{run_id}.wandb"
-    name = "PongNoFrameskip-v4__probe-der__1"
+    name = "PongNoFrameskip-v4__probe-der-standardized__1"
     for text in "a-project", "a-team", "losses/cross_entropy", "eval/f1", "train_size", name:
         assert text.encode() in record.read_bytes()
 
@@ -162,7 +162,7 @@ def test_track_groups_runs_plots_by_our_step_and_reports_a_failure(fails, toy_wo
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     with suppress(ZeroDivisionError):
         train("probe", "--track", each_step=lambda *_: 1 / (not fails))
-    assert wandb.init.call_args.kwargs["group"] == "probe-der"
+    assert wandb.init.call_args.kwargs["group"] == "probe-der-standardized"
     tracker = wandb.init.return_value
     tracker.define_metric.assert_called_once_with("*", step_metric="global_step")
     tracker.finish.assert_called_once_with(exit_code=int(fails))

@@ -132,7 +132,7 @@ def test_a_hubs_files_are_named_after_the_model(folder):
     torch.save(weights, f"{folder}/pytorch_model.bin")
     for path in "vit-tiny-encoder.pt", f"{folder}/pytorch_model.bin":
         args = probe.Args(pretrained=Path(path))
-        assert args.exp_name == "probe-vit28-vit-tiny"
+        assert args.exp_name == "probe-vit28-vit-tiny-standardized"
         torch.testing.assert_close(probe.read_pretrained(args)[0], weights)
     file.write_text("version 1: a pointer, and not the file")
     with pytest.raises(SystemExit, match=r"cannot read .*model\.safetensors"):

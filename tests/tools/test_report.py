@@ -239,6 +239,21 @@ def test_probes_and_their_correlation(printed):
     assert "human-normalised score: 0.500" in out
 
 
+def test_standardised_probes_are_kept_apart_from_the_others(printed):
+    for name, f1, score in ("vit", 0.1, 0), ("vit-dino", 0.2, 20), ("vit-moco", 0.3, 10):
+        write_run(f"probe-{name}-standardized", "Freeway", 1, f1, "probe", standardize=True)
+        write_run(f"probe-{name}", "Freeway", 1, 0.5 - f1, "probe")
+        write_run(f"rainbow-{name}", "Freeway", 1, score)
+    out = printed("runs")
+    assert "human-normalised score: 0.500" in out  # the others' is -0.500
+    assert "leaves out the probes that do not standardise" in out
+    assert "not comparable, as the protocol's standardisation differs" in out
+
+    write_run("probe-vit", "Freeway", 2, 0.9, "probe", standardize=True)
+    with pytest.raises(SystemExit, match="differ in --standardize"):
+        printed("runs", "--pool-versions")
+
+
 def test_curves_are_binned_onto_one_grid():
     grid, values = report_trends.on_one_grid(
         [np.array([[1, 2, 8], [1, 3, 9]]), np.array([[3], [5]])], 2
