@@ -127,7 +127,7 @@ class Args:
     compile: bool = False
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
-    """allow only deterministic cuDNN kernels"""
+    """allow only deterministic kernels, from cuDNN and from --compile"""
 
     # Weights & Biases.
     track: bool = False
@@ -386,7 +386,7 @@ class Agent(nn.Module):
         trained = [p for p in self.parameters() if p.requires_grad]
         self.optimizer = torch.optim.SGD(trained, args.learning_rate, MOMENTUM)
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
-        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
+        self.loss_fn = compiled(self.loss, args)
 
     @torch.no_grad()
     def encode(self, data: Dataset, index: Tensor) -> Tensor:
@@ -892,6 +892,14 @@ def require_memory(size: float, device: torch.device, flags: str) -> None:
     if size > 0.9 * free:
         sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
+
+
+def compiled(function: Callable, args: Args) -> Callable:
+    """The function under --compile. A deterministic compiler picks no sum's order by timing it."""
+    if not args.compile:
+        return function
+    options: dict = {"deterministic": args.torch_deterministic}
+    return torch.compile(function, dynamic=False, options=options)
 
 
 class Graphed:

@@ -167,7 +167,7 @@ class Args:
     compile: bool = False
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
-    """allow only deterministic cuDNN kernels"""
+    """allow only deterministic kernels, from cuDNN and from --compile"""
 
     # Weights & Biases.
     track: bool = False
@@ -549,7 +549,7 @@ class Agent(nn.Module):
         self.trained = [p for p in self.parameters() if p.requires_grad]
         self.optimizer = adam(self.trained, args.learning_rate, eps=ADAM_EPS)
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
-        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
+        self.loss_fn = compiled(self.loss, args)
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
@@ -1111,6 +1111,14 @@ def require_memory(size: float, device: torch.device, flags: str) -> None:
     if size > 0.9 * free:
         sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
+
+
+def compiled(function: Callable, args: Args) -> Callable:
+    """The function under --compile. A deterministic compiler picks no sum's order by timing it."""
+    if not args.compile:
+        return function
+    options: dict = {"deterministic": args.torch_deterministic}
+    return torch.compile(function, dynamic=False, options=options)
 
 
 class Graphed:

@@ -195,7 +195,7 @@ class Args:
     compile: bool = False
     """pass the encoder through torch.compile"""
     torch_deterministic: bool = True
-    """allow only deterministic cuDNN kernels"""
+    """allow only deterministic kernels, from cuDNN and from --compile"""
 
     # Weights & Biases.
     track: bool = False
@@ -272,6 +272,7 @@ def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
     return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
 
+@torch.compiler.disable  # Triton fails on these terms when it fuses them with the projection
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
     """VICReg, equation 8. As in its code, v is the mean over the two views and c their sum."""
     s = invariance_term(z_a, z_b, mask)
@@ -606,7 +607,7 @@ class Agent(nn.Module):
         self.optimizers += [self.actor_optimizer, self.alpha_optimizer]
         if args.compile:  # nearly all of an update's time is in the encoder
             for encoder in self.encoder, self.target_encoder:
-                encoder.features = torch.compile(encoder.features, dynamic=False)  # type: ignore
+                encoder.features = compiled(encoder.features, args)  # type: ignore[method-assign]
 
     @torch.no_grad()
     @torch.compiler.set_stance("force_eager")  # one frame is not worth compiling
@@ -1123,6 +1124,14 @@ def require_memory(size: float, device: torch.device, flags: str) -> None:
     if size > 0.9 * free:
         sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
+
+
+def compiled(function: Callable, args: Args) -> Callable:
+    """The function under --compile. A deterministic compiler picks no sum's order by timing it."""
+    if not args.compile:
+        return function
+    options: dict = {"deterministic": args.torch_deterministic}
+    return torch.compile(function, dynamic=False, options=options)
 
 
 class Graphed:

@@ -114,6 +114,7 @@ ATOMS = 51  # Z, of the distribution of returns
 V_MAX = 10.0  # the atoms span [-V_MAX, V_MAX]
 PRIORITY_EXPONENT = 0.5  # alpha of prioritised replay
 BETA_START = 0.4  # the importance weights' exponent, which rises linearly to 1
+BETA_STEPS = 100_000  # the step at which it gets there, however long the run is
 MAX_GRAD_NORM = 10
 ADAM_EPS = 1.5e-4
 EVAL_EPSILON = 0.001  # the chance of a random action in evaluation
@@ -202,7 +203,7 @@ class Args:
     compile: bool = False
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
-    """allow only deterministic cuDNN kernels"""
+    """allow only deterministic kernels, from cuDNN and from --compile"""
 
     # Weights & Biases.
     track: bool = False
@@ -281,6 +282,7 @@ def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
     return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
 
+@torch.compiler.disable  # Triton fails on these terms when it fuses them with the projection
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
     """VICReg, equation 8. As in its code, v is the mean over the two views and c their sum."""
     s = invariance_term(z_a, z_b, mask)
@@ -629,6 +631,13 @@ class ReplayBuffer(nn.Module):
         return self.observe(stacks, torch.full_like(stacks[:, :2], PAD)) / 255
 
 
+def importance_exponent(step: int, learning_starts: int) -> float:
+    """Beta, which rises from the first update on. A short run is thus the start of a whole one."""
+    if step >= BETA_STEPS:
+        return 1.0
+    return BETA_START + (1 - BETA_START) * (step - learning_starts) / (BETA_STEPS - learning_starts)
+
+
 def augment(replay: ReplayBuffer, stacks: Tensor) -> Tensor:
     """A random shift and intensity for each stack: [..., STACK] -> [N, STACK, 84, 84] near 0..1."""
     stacks = stacks.reshape(-1, STACK)
@@ -670,7 +679,7 @@ class Agent(nn.Module):
         trained = [p for p in self.parameters() if p.requires_grad]
         self.optimizer = adam(trained, args.learning_rate, eps=ADAM_EPS)
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
-        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
+        self.loss_fn = compiled(self.loss, args)
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
@@ -800,7 +809,7 @@ def main(args: Args | None = None) -> None:
 
             # 2. Learn. This comes before the emulator's step, which can then run beside the GPU.
             if step >= start:
-                beta = BETA_START + (1 - BETA_START) * (step - start) / (total - start)
+                beta = importance_exponent(step, start)
                 for _ in range(args.updates_per_step):
                     losses = update(beta)
 
@@ -1178,6 +1187,14 @@ def require_memory(size: float, device: torch.device, flags: str) -> None:
     if size > 0.9 * free:
         sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
+
+
+def compiled(function: Callable, args: Args) -> Callable:
+    """The function under --compile. A deterministic compiler picks no sum's order by timing it."""
+    if not args.compile:
+        return function
+    options: dict = {"deterministic": args.torch_deterministic}
+    return torch.compile(function, dynamic=False, options=options)
 
 
 class Graphed:

@@ -158,7 +158,7 @@ class Args:
     compile: bool = False
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
-    """allow only deterministic cuDNN kernels"""
+    """allow only deterministic kernels, from cuDNN and from --compile"""
     bf16: bool = False
     """run the encoder in bfloat16 on a GPU that has it; coarser than the authors' float16"""
     recompute: bool | None = None
@@ -704,8 +704,7 @@ class Agent(nn.Module):
         self.optimizer = self.method.make_optimizer()
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
         self.clips = args.clip_gradients and isinstance(self.optimizer, LARS)  # DINO clips itself
-        forward = self.method.forward
-        self.loss_fn = torch.compile(forward, dynamic=False) if args.compile else forward
+        self.loss_fn = compiled(self.method.forward, args)
 
     def update(self, stacks: Tensor, epoch: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """One step on Dataset.batch's stacks, at a fractional epoch."""
@@ -1441,6 +1440,14 @@ def require_memory(size: float, device: torch.device, flags: str) -> None:
     if size > 0.9 * free:
         sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
+
+
+def compiled(function: Callable, args: Args) -> Callable:
+    """The function under --compile. A deterministic compiler picks no sum's order by timing it."""
+    if not args.compile:
+        return function
+    options: dict = {"deterministic": args.torch_deterministic}
+    return torch.compile(function, dynamic=False, options=options)
 
 
 class Graphed:

@@ -116,6 +116,7 @@ RESET_UPDATES = 40_000  # between resets
 ANNEALING_UPDATES = 10_000  # over which n and gamma move, after each reset
 TAU = 0.005  # how far the target network moves toward the online one after each update
 
+NO_RESETS_AFTER = 100_000  # steps, less one interval in which to recover
 EXPLORING_STEPS = 2_001  # over which epsilon falls from 1 to 0, once
 LATENT_SIDE = 11  # of both encoders' output
 LATENT_EPS = 1e-5  # added to a latent's range
@@ -232,7 +233,7 @@ class Args:
     compile: bool = False
     """pass the loss through torch.compile"""
     torch_deterministic: bool = True
-    """allow only deterministic cuDNN kernels"""
+    """allow only deterministic kernels, from cuDNN and from --compile"""
 
     # Weights & Biases.
     track: bool = False
@@ -300,9 +301,11 @@ def shrink_and_perturb(module: nn.Module, shrink: float) -> None:
 def reset_steps(args: Args) -> range:
     """With an interval of 20,000, the resets come at steps 20,002, 40,003 and 60,004.
 
-    As in the official code, each is one step late, and none comes within an interval of the end.
+    As in the official code, each is one step late, and none comes within an interval of step
+    100,000. A shorter run is thus the start of a whole one. A longer run keeps resetting.
     """
-    last = min(args.total_timesteps + 1 - args.reset_interval, args.total_timesteps - 1)
+    end = max(NO_RESETS_AFTER, args.total_timesteps)
+    last = min(end + 1 - args.reset_interval, args.total_timesteps - 1)
     return range(args.reset_interval + 2, last + 1, args.reset_interval + 1)
 
 
@@ -375,6 +378,7 @@ def invariance_term(z_a: Tensor, z_b: Tensor, mask: Tensor) -> Tensor:
     return (distance * mask).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
 
 
+@torch.compiler.disable  # Triton fails on these terms when it fuses them with the projection
 def vicreg_loss(z_a: Tensor, z_b: Tensor, mask: Tensor, covariance_weight: float) -> Tensor:
     """VICReg, equation 8. As in its code, v is the mean over the two views and c their sum."""
     s = invariance_term(z_a, z_b, mask)
@@ -776,7 +780,7 @@ class Agent(nn.Module):
         ]
         self.optimizer = adam(groups, args.learning_rate, eps=ADAM_EPS, decoupled_weight_decay=True)
         self.optimizers = [self.optimizer]  # those that a checkpoint saves
-        self.loss_fn = torch.compile(self.loss, dynamic=False) if args.compile else self.loss
+        self.loss_fn = compiled(self.loss, args)
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
@@ -1329,6 +1333,14 @@ def require_memory(size: float, device: torch.device, flags: str) -> None:
     if size > 0.9 * free:
         sys.exit(busy_gpu(problem))
     print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
+
+
+def compiled(function: Callable, args: Args) -> Callable:
+    """The function under --compile. A deterministic compiler picks no sum's order by timing it."""
+    if not args.compile:
+        return function
+    options: dict = {"deterministic": args.torch_deterministic}
+    return torch.compile(function, dynamic=False, options=options)
 
 
 class Graphed:

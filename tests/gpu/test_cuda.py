@@ -66,6 +66,7 @@ def named(name, flags, halfway):
 @pytest.mark.parametrize(("name", "flags", "halfway"), [named(*case) for case in CASES])
 def test_graphed_and_resumed_follow_eager(name, flags, halfway, compile, toy_world, monkeypatch):
     monkeypatch.setattr(pretrain, "RECOMPUTED_VIEWS", 8)
+    torch.compiler.reset()  # past its limit of recompilations, torch would quietly run eagerly
     flags = f"{flags} {compile}"
     eager = train(name, f"{flags} --no-cudagraphs", "eager")
     graphed = train(name, flags, "graphed")
@@ -95,6 +96,18 @@ def test_a_graph_of_the_gradients_leaves_training_alone(name, compile, toy_world
     assert (flatten(graphed.agent) - flatten(unmeasured.agent)).norm() < 0.01 * travelled
     for tag in "gradients/rl", "gradients/ssl":
         assert dict(curve(tag, "graphed")) == pytest.approx(dict(curve(tag, "eager")), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "ssl"), [(name, ssl) for name in ("spr", "bbf") for ssl in objectives(SCRIPTS[name])]
+)
+def test_each_objective_compiles_at_the_default_size(name, ssl, toy_world):
+    """Triton fuses other kernels at this size, and can fail where a toy's size passes."""
+    script = SCRIPTS[name]
+    torch.compiler.reset()
+    short = {"total_timesteps": 36, "learning_starts": 28, "eval_episodes": 1}
+    script.main(script.Args(ssl=ssl, compile=True, run_dir="run", **short))
+    assert curve("losses/total")[-1][1] > 0
 
 
 def test_frames_on_the_host_give_the_same_run(toy_world, monkeypatch):

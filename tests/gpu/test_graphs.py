@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from check_graphs import Checked, NotReplayable, on_meta_device, with_values
 from graph_checks import FakeGPU, run_until_checked, with_contract
 from processes import start
-from short_runs import SCRIPTS, SHORT, SMALL_VIT, bbf, flatten, sac, spr, train
+from short_runs import SCRIPTS, SHORT, SMALL_VIT, bbf, every_script, flatten, sac, spr, train
 
 CASES = [
     *(("spr", f"--ssl {ssl}") for ssl in spr.VARIANTS),
@@ -84,7 +84,7 @@ def test_nothing_is_left_on_the_host(name, flags, toy_world, monkeypatch):
 def test_compile_sees_whole_losses_and_compiles_once(name, flags, toy_world, monkeypatch):
     graphs = []
 
-    def backend(graph, _):
+    def backend(graph, _, options):
         graphs.append(graph)
         return graph.forward
 
@@ -101,6 +101,33 @@ def test_compile_sees_whole_losses_and_compiles_once(name, flags, toy_world, mon
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["spr", "bbf"])
+def test_vicregs_terms_stay_out_of_what_is_compiled(name, toy_world, monkeypatch):
+    calls = []
+
+    def backend(graph, _, options):
+        calls.extend(node.target for node in graph.graph.nodes)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    compiled = train(name, "--ssl vicreg --compile", "compiled").agent.state_dict()
+    torch.testing.assert_close(compiled, train(name, "--ssl vicreg").agent.state_dict())
+    assert torch.conv2d in calls and F.linear in calls
+    assert torch.sqrt not in calls  # which only the variance term takes
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@every_script
+def test_the_compiler_is_as_deterministic_as_cudnn(name, deterministic, toy_world, monkeypatch):
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=Checked))
+    with pytest.raises(Checked):
+        train(name, "--compile" if deterministic else "--compile --no-torch-deterministic")
+    assert torch.compile.call_args.kwargs["options"] == {"deterministic": deterministic}
+    assert "deterministic" in torch._inductor.list_options()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "steps_before"),
     [("spr", 25), ("rainbow", 25), ("bbf", 29), ("sac", 30), ("pretrain", 0), ("probe", 0)],
@@ -108,7 +135,7 @@ def test_compile_sees_whole_losses_and_compiles_once(name, flags, toy_world, mon
 def test_a_failed_compile_ends_in_one_line_and_loses_no_step(
     name, steps_before, toy_world, monkeypatch
 ):
-    def backend(*_):
+    def backend(*_, options):
         raise RuntimeError("PassManager::run failed\nand a page more")
 
     whole = train(name, folder="whole")

@@ -102,7 +102,8 @@ def outcome(folder):
     ],
     indirect=["old_scripts"],
 )
-def test_a_released_run(name, flags, halfway, released, request):
+def test_a_released_run(name, flags, halfway, released, request, monkeypatch):
+    monkeypatch.setattr(SCRIPTS["spr"], "BETA_STEPS", 35)  # so that 35 steps are a whole run
     if (name, flags) == ("pretrain", ""):  # VICReg on four samples magnifies float32's rounding
         torch.set_default_dtype(torch.float64)
         request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))

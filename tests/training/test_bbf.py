@@ -65,6 +65,14 @@ def test_defaults(agent, ssl, expected):
     assert (args.learning_rate, args.barlow_lambda, args.covariance_weight) == (1e-4, 0.0051, 10)
 
 
+@pytest.mark.parametrize(
+    ("total", "resets"),
+    [(50_000, [20_002, 40_003]), (120_000, [20_002, 40_003, 60_004, 80_005])],
+)
+def test_a_shorter_run_keeps_its_resets_and_a_longer_one_has_more(total, resets):
+    assert list(bbf.reset_steps(bbf.Args(total_timesteps=total))) == resets
+
+
 def test_weights_start_and_restart_as_xavier_with_a_draw_for_each_network():
     agent = bbf.Agent(parse("bbf", "--hidden 64"), ACTIONS, CPU)
     assert torch.equal(flatten(agent.online), flatten(agent.target))
@@ -102,7 +110,7 @@ def test_a_step_learns_resets_acts_and_stores(flags, per_step, spy):
     rows = spy.watch(bbf.ReplayBuffer, "add")
     spy.train("bbf", f"{flags} --learning-starts 10 --reset-interval 8")
     assert [call.step for call in updates] == np.repeat(range(11, 35), per_step).tolist()
-    assert [call.step for call in resets] == [10, 19, 28]  # the next would be within 8 of the end
+    assert [call.step for call in resets] == [10, 19, 28]
     assert spy.order_at(19) == ["update"] * per_step + ["reset", "act", "add"]
     assert updates[0].replay is rows[0].self
 
@@ -283,7 +291,7 @@ def test_a_delayed_reward_is_learnt_and_after_a_reset_learnt_again(flags, spy, m
         if run.step in (221, 222):
             margins[run.step] = margin(agent)
 
-    flags += " --total-timesteps 440 --learning-starts 100 --reset-interval 218 --replay-ratio 2"
+    flags += " --total-timesteps 439 --learning-starts 100 --reset-interval 218 --replay-ratio 2"
     flags += " --n-step 1 --gamma 0.8 --jumps 1 --batch-size 16 --hidden 32 --tau 0.2"
     flags = f"--learning-rate 3e-3 --eval-episodes 50 {flags}"
     agent = train("bbf", flags, each_step=watch).agent

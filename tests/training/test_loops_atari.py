@@ -45,15 +45,25 @@ def noise_used(passes, network, step):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "per_step"), [("spr", "--updates-per-step 3", 3), ("rainbow", "", 1)]
+    ("name", "flags", "per_step", "end"),
+    [("spr", "--updates-per-step 3", 3, 100_000), ("rainbow", "", 1, TOTAL)],
 )
-def test_updates_begin_at_learning_starts_and_beta_rises_to_one(name, flags, per_step, spy):
+def test_updates_begin_at_learning_starts_and_beta_rises_to_one(name, flags, per_step, end, spy):
+    """SPR's code gets there at step 100,000, and Rainbow's at the end of the run."""
     updates = spy.skip_updates(SCRIPTS[name])
     spy.train(name, flags)
     steps = np.repeat(range(START, TOTAL), per_step)
-    betas = np.interp(steps, [START, TOTAL], [0.4, 1.0])
+    betas = np.interp(steps, [START, end], [0.4, 1.0])
     assert [call.step for call in updates] == steps.tolist()
     assert [float(call.beta) for call in updates] == pytest.approx(betas)
+
+
+@pytest.mark.parametrize(
+    ("step", "start", "beta"),
+    [(2_000, 2_000, 0.4), (51_000, 2_000, 0.7), (150_000, 2_000, 1), (100_000, 100_000, 1)],
+)
+def test_sprs_beta_stays_at_one(step, start, beta):
+    assert spr.importance_exponent(step, start) == pytest.approx(beta)
 
 
 @both_scripts
