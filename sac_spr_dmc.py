@@ -32,17 +32,15 @@ import json
 import math
 import os
 import re
-import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -603,8 +601,6 @@ class Agent(nn.Module):
         self.ssl_optimizer.add_param_group({"params": ssl, "lr": args.learning_rate / 2})
         self.actor_optimizer = adam(self.actor.parameters(), args.learning_rate)
         self.alpha_optimizer = adam([self.log_alpha], ALPHA_RATE, betas=ALPHA_BETAS)
-        self.optimizers = [self.critic_optimizer, self.ssl_optimizer]  # a checkpoint saves these
-        self.optimizers += [self.actor_optimizer, self.alpha_optimizer]
         if args.compile:  # nearly all of an update's time is in the encoder
             for encoder in self.encoder, self.target_encoder:
                 encoder.features = compiled(encoder.features, args)  # type: ignore[method-assign]
@@ -736,6 +732,8 @@ class Agent(nn.Module):
 
 # --- Training ---
 
+LOG_CONTROL_STEPS = 200  # between points of the losses' curves
+
 
 def main(args: Args | None = None) -> None:
     args = args or tyro.cli(Args)
@@ -763,13 +761,9 @@ def main(args: Args | None = None) -> None:
             run.restore(agent)
         else:
             add(*task.row)
-        if run.evaluation_pending:
-            evaluate_task_midway(eval_task, exploit, run)
 
-        total = args.total_timesteps
         losses: dict[str, Tensor] = run.saved.get("losses", {})  # the latest of each
-        state = {"task": task, "replay": replay, "losses": losses}
-        for step in run.steps(total, agent, first_update=random_control_steps(args), **state):
+        for step in run.steps(args.total_timesteps, agent, task=task, replay=replay, losses=losses):
             # 1. At each control step, repeat the last action, or choose one and learn.
             if not task.wants_action():
                 action = task.actions[-1]
@@ -793,12 +787,12 @@ def main(args: Args | None = None) -> None:
                 add(*task.row)
 
             # 3. Measure.
-            if run.every(200):
+            if run.every(LOG_CONTROL_STEPS):
                 run.log({"charts/alpha": agent.log_alpha.detach().exp()})
-            if run.every(200) and losses:
+            if run.every(LOG_CONTROL_STEPS) and losses:
                 run.log(losses | {"losses/q_values": mean_q_value(agent, replay)})
-            if run.every(args.eval_every) and run.step < total:
-                evaluate_task_midway(eval_task, exploit, run)
+            if run.evaluates_at(run.step):
+                evaluate_policy(eval_task, exploit, run)
 
         if not run.finished:
             run.save(run.weights, weights=agent, protocol=protocol_of(task, run))
@@ -845,14 +839,14 @@ def render_on_the_training_gpu() -> None:
         os.environ["MUJOCO_EGL_DEVICE_ID"] = str(egl_index[ours])
     elif egl_index:  # as when the GPU is given by its UUID
         problem = f"cannot tell which EGL device is GPU {ours}, so another GPU may render"
-        say(f"warning: {problem}; choose one with MUJOCO_EGL_DEVICE_ID\n")
+        print(f"warning: {problem}; choose one with MUJOCO_EGL_DEVICE_ID", file=sys.stderr)
 
 
 def announce_renderer(renderer: str) -> None:
     print(f"Rendering with {renderer}", flush=True)
     if re.search("llvmpipe|softpipe|swiftshader|software", renderer.lower()):
         fix = "an NVIDIA GPU needs MUJOCO_GL=egl and its driver's EGL library"
-        say(f"warning: a software renderer adds hours to a run; {fix}\n")
+        print(f"warning: a software renderer adds hours to a run; {fix}", file=sys.stderr)
 
 
 def task_name(text: str) -> str:
@@ -878,12 +872,6 @@ def load_task(env_id: str) -> Any:
         with env.physics.contexts.gl.make_current() as context:
             env.renderer = context.call(GL.glGetString, GL.GL_RENDERER).decode()
     return env
-
-
-def random_control_steps(args: Args) -> int:
-    """--learning-starts in control steps. An episode's last agent step may be a short one."""
-    episodes, rest = divmod(args.learning_starts, math.ceil(EPISODE / args.action_repeat))
-    return episodes * EPISODE + rest * args.action_repeat
 
 
 class Task:
@@ -976,20 +964,6 @@ def evaluate_policy(task: Task, act: Callable, run: "Run") -> list[float]:
     return returns
 
 
-def evaluate_task_midway(task: Task, act: Callable, run: "Run") -> None:
-    """If a signal interrupts the evaluation, the resumed run repeats it."""
-    run.evaluation_pending = True
-    try:
-        run.mid_step = False
-        if not run.signal:
-            evaluate_policy(task, act, run)
-            run.evaluation_pending = False
-        run.mid_step = True
-    except SystemExit:  # after a signal, Run.steps saves and then exits
-        if not run.signal:
-            raise
-
-
 def evaluate_task_and_finish(task: Task, act: Callable, run: "Run") -> None:
     args = run.args
     returns = evaluate_policy(task, act, run)
@@ -1060,28 +1034,41 @@ SCRIPT_SHA256 = hashlib.sha256(SOURCE).hexdigest()
 FORMAT = 1  # of every file written
 UNRECORDED = {"clip_gradients": False, "standardize": False}  # what runs did before these flags
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
-JOB_GPUS = "CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
-NO_ROOM = "CUDA.*out of memory|ALLOC_FAILED"  # torch, CUDA and cuBLAS each have their own words
-CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pytorch.org/whl/cu126'
+SPEED_EVERY = 100  # steps between points of charts/SPS
 
 
 def as_path(value: Any) -> Any:
     return value and Path(os.path.expanduser(value))  # saved flags hold their paths as text
 
 
+def as_json(flags: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(flags, default=str))  # paths become text, and tuples lists
+
+
 def require(args: Args, *names: str, least: float, most: float = 2**31 - 1) -> None:
     for name in names:
-        if getattr(args, name) is not None and not least <= getattr(args, name) <= most:
+        value = getattr(args, name)
+        if value is not None and not least <= value <= most:
             raise ValueError(f"--{name.replace('_', '-')} must be at least {least}, at most {most}")
 
 
+def require_memory(size: float, device: torch.device, flags: str) -> None:
+    """Exits if the allocation cannot fit. Prints its size, to explain a later kill for memory."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    if size > 0.9 * total:
+        sys.exit(f"error: {size / 1e9:.1f} GB do not fit on the {device.type}; lower {flags}")
+    print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
+
+
 def set_up(args: Args) -> torch.device:
-    """Seeds torch, and picks the device. Exits if there should be a GPU, but it cannot be used."""
+    """Seeds torch, and picks the device. A GPU that is there and cannot be used is an error."""
     torch.manual_seed(args.seed)
-    granted = any(re.match(r"\d|GPU|MIG", os.environ.get(name, "")) for name in JOB_GPUS)
-    driver = shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ
-    present = torch.cuda.device_count() if torch.backends.cuda.is_built() else driver
-    if not args.cuda or not (present or granted):
+    has_gpu = torch.cuda.device_count() > 0
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):  # it would count none
+        has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    if not (args.cuda and has_gpu):
         if sys.platform == "linux":  # keep freed memory: the next update needs it again
             ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
@@ -1089,41 +1076,12 @@ def set_up(args: Args) -> torch.device:
     try:
         torch.ones(1, device="cuda").item()
     except (AssertionError, RuntimeError) as error:
-        if re.search("busy|out of memory", str(error)):
-            sys.exit(busy_gpu(error))
-        fix = f"Pass --no-cuda, or for an old driver or card: {CUDA_12}"
-        sys.exit(f"error: the GPU cannot be used ({str(error).splitlines()[0]})\n{fix}")
-    torch.cuda.empty_cache()  # memory left by an earlier run in this process would count as taken
+        sys.exit(f"error: the GPU fails ({error})\nRun benchmark/check_gpu.py, or pass --no-cuda")
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
     torch.backends.cuda.enable_cudnn_sdp(False)  # not deterministic, and has bugs with one query
     torch.set_float32_matmul_precision("high")  # TF32: 10 bits of mantissa, as in float16
     return torch.device("cuda")
-
-
-def busy_gpu(problem: Exception | str) -> str:
-    """The error for a GPU that has no room for this run."""
-    try:
-        free = "{:.1f} of {:.1f} GB".format(*(size / 1e9 for size in torch.cuda.mem_get_info()))
-    except (AssertionError, RuntimeError):  # torch cannot ask a card that it cannot start on
-        query = "nvidia-smi --query-gpu=index,memory.free --format=csv,noheader 2>/dev/null"
-        free = subprocess.getoutput(query).replace("\n", "; ") or "unknown"
-    advice = "If other processes hold the GPU, wait for them, or start fewer runs at once"
-    return f"error: {str(problem).splitlines()[0]}. Free memory: {free}. {advice}"
-
-
-def require_memory(size: float, device: torch.device, flags: str) -> None:
-    """Exits if the allocation cannot fit. Prints its size, to explain a later kill for memory."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    free = total
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info()
-    problem = f"{size / 1e9:.1f} GB do not fit on the {device.type}"
-    if size > 0.9 * total:
-        sys.exit(f"error: {problem}; lower {flags}")
-    if size > 0.9 * free:
-        sys.exit(busy_gpu(problem))
-    print(f"Allocating {size / 1e9:.2f} GB on the {device.type}, set by {flags}", flush=True)
 
 
 def compiled(function: Callable, args: Args) -> Callable:
@@ -1168,153 +1126,114 @@ class Graphed:
         if self.calls == 4:  # this call only records the graph, and the replay below runs it
             gc.collect()  # a compiled kernel that is freed during the capture would end it
             self.graph = torch.cuda.CUDAGraph()
-            try:
-                with torch.cuda.graph(self.graph, stream=self.stream):
-                    self.outputs = self.function(*self.inputs)
-            except RuntimeError as error:
-                if re.search(NO_ROOM, str(error)):
-                    sys.exit(busy_gpu(error))
-                raise RuntimeError("CUDA graph capture failed; use --no-cudagraphs") from error
+            with torch.cuda.graph(self.graph, stream=self.stream):
+                self.outputs = self.function(*self.inputs)  # if this fails, try --no-cudagraphs
         self.graph.replay()
         return self.outputs
 
 
-def say(text: str) -> None:
-    with suppress(OSError):  # a closed terminal or pipe must not keep a run from saving
-        print(text, end="", file=sys.stderr, flush=True)
-
-
 def progress(items: Any, name: str, **options: Any) -> tqdm:
+    def write(text: str) -> None:
+        with suppress(OSError):  # a closed terminal or pipe must not keep a run from saving
+            print(text, end="", file=sys.stderr, flush=True)
+
+    stream = SimpleNamespace(write=write, fileno=sys.stderr.fileno, encoding=sys.stderr.encoding)
     options["mininterval"] = 1 if sys.stderr.isatty() else 60  # in a log, each refresh is a line
-    stream = SimpleNamespace(write=say, fileno=sys.stderr.fileno, encoding=sys.stderr.encoding)
     return tqdm(items, name, file=stream, dynamic_ncols=True, miniters=0, smoothing=0.9, **options)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Gives a short error, with no traceback, if one of the run's own files cannot be written."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        sys.exit(f"\nerror: cannot write {path}; is the disk full, or read-only? ({error})")
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-def load(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:  # torch.save writes a zip, but torch.load checks no CRC
-            if file.read(2) in (b"", b"PK") and zipfile.ZipFile(file).testzip():
-                raise zipfile.BadZipFile
-        return dict(torch.load(path, "cpu", weights_only=True))
-    except zipfile.BadZipFile:
-        sys.exit(f"error: {path} is damaged; replace it, or delete it and make it again")
-    except OSError as error:
-        sys.exit(f"error: cannot read {path} ({error})")
-    except Exception:  # torch.load has no error type of its own
-        sys.exit(f"error: {path} is not a dictionary of tensors that loads safely")
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-def flags_of(args: Args) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(args), default=str))  # paths become text
+def load(path: Path) -> Any:
+    if zipfile.is_zipfile(path) and zipfile.ZipFile(path).testzip():  # torch.load checks no CRC
+        sys.exit(f"error: {path} is damaged")
+    return torch.load(path, "cpu", weights_only=True)
 
 
-def as_flag(name: str, value: Any) -> list[str]:
-    name = name.replace("_", "-")
-    if isinstance(value, bool):
-        return [f"--{name}" if value else f"--no-{name}"]
-    return [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
-
-
-def command(*more: str) -> str:
-    return shlex.join([sys.executable, *sys.orig_argv[1:], *more])  # a later flag overrides
-
-
-def require_same_flags(flags: dict[str, Any], saved_flags: dict[str, Any], folder: Path) -> None:
-    """Refuses to resume with a flag that would change the result."""
-    for name in sorted(saved_flags.keys() - flags.keys()):
-        say(f"warning: this run had {name}={saved_flags[name]}, but that flag is gone\n")
-
-    # A flag that the script has gained since the run began must have its default.
-    with_defaults = Args(**{name: flags[name] for name in flags.keys() & saved_flags.keys()})
-    before = flags_of(with_defaults) | UNRECORDED | saved_flags
-    changed = [x for x in flags if flags[x] != before[x] and not re.fullmatch(FREE_FLAGS, x)]
-    if changed:
-        were = ", ".join(f"--{name.replace('_', '-')} was {before[name]}" for name in changed)
-        working = command(*(word for name in changed for word in as_flag(name, before[name])))
-        sys.exit(f"error: in {folder}, {were}. Change --run-dir, or resume with:\n{working}")
-
-
-def read_run(flags: dict[str, Any], path: Path) -> dict[str, Any]:
+def read_run(args: Args, path: Path) -> dict[str, Any]:
     """What an earlier start of this run saved, or {} for a new run. Another run is refused."""
     if not path.exists() and not path.with_name("results.json").exists():
         return {}
     saved = load(path) if path.exists() else {}
-    if saved.get("script") != SCRIPT or saved["format"] > FORMAT:
+    if not isinstance(saved, dict) or saved.get("script") != SCRIPT or saved["format"] > FORMAT:
         sys.exit(f"error: {path.parent} holds no run that this {SCRIPT}.py can resume")
-    require_same_flags(flags, saved["args"], path.parent)
 
-    versions = saved.setdefault("script_sha256", [None])  # the first release recorded none
-    if versions[-1] != SCRIPT_SHA256:
-        say(f"warning: {SCRIPT}.py has changed since this run was saved\n")
-        versions.append(SCRIPT_SHA256)
+    flags = as_json(asdict(args))
+    for name in saved["args"].keys() - flags.keys():
+        print(f"warning: this run had {name}={saved['args'][name]}, now gone", file=sys.stderr)
+
+    # A flag that the script has gained since the run began must have its default.
+    defaults = as_json({field.name: field.default for field in fields(Args)})
+    before = defaults | UNRECORDED | saved["args"]
+    changes = []
+    for name, value in flags.items():
+        if value != before[name] and not re.fullmatch(FREE_FLAGS, name):
+            changes.append(f"--{name.replace('_', '-')} was {before[name]}")
+    if changes:
+        sys.exit(f"error: in {path.parent}, {', '.join(changes)}; keep that, or change --run-dir")
     return saved
+
+
+def optimizers_of(agent: Agent) -> list[torch.optim.Optimizer]:
+    return [x for x in vars(agent).values() if isinstance(x, torch.optim.Optimizer)]
 
 
 class Run:
     """The run folder: curves, a checkpoint while training, and at the end weights and results."""
+
+    writer: SummaryWriter  # open_run opens and closes it
 
     def __init__(self, args: Args, name: str, weights: Path, device: torch.device) -> None:
         self.args = args
         self.weights = weights
         self.folder = weights.parent
         self.checkpoint = self.folder / "checkpoint.pt"
+        self.results = self.folder / "results.json"
         self.finished = weights.exists()
-        self.saved = read_run(flags_of(args), weights if self.finished else self.checkpoint)
+        self.scored = self.results.exists()
+        self.saved = read_run(args, weights if self.finished else self.checkpoint)
         self.step: int = self.saved.get("step", 0)
+        self.saved_step = self.step  # that of the latest checkpoint
         self.began = time.time() - self.saved.get("seconds", 0)
-        self.evaluation_pending = self.saved.get("owes_evaluation", False)
         self.signal = 0  # the signal that asked for a stop, once one has
-        self.mid_step = False
         self.gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
+
+        # The versions of the script that have trained this run. None is one that was not recorded.
+        hashes = self.saved.get("script_sha256", [None] if self.saved else [SCRIPT_SHA256])
+        if hashes[-1] != SCRIPT_SHA256:
+            print(f"warning: {SCRIPT}.py has changed since this run was saved", file=sys.stderr)
+            if not self.finished:
+                hashes.append(SCRIPT_SHA256)
         self.header = {  # of every file
             "format": FORMAT,
             "script": SCRIPT,
             "exp_name": args.exp_name,
             "env_id": name,
             "seed": args.seed,
-            "args": flags_of(args),
+            "args": as_json(asdict(args)),
             "run_id": self.saved.get("run_id", os.urandom(16).hex()),
             "device": self.saved["device"] if self.finished else self.gpu or "cpu",
-            "script_sha256": self.saved.get("script_sha256", [SCRIPT_SHA256]),
+            "script_sha256": hashes,
             "pretrained_sha256": self.saved.get("pretrained_sha256"),
         }
-
-    def open_curves(self) -> None:
-        """purge_step hides the points that a killed run logged after its last checkpoint."""
-        self.writer = SummaryWriter(self.folder.absolute(), purge_step=self.step + 1, flush_secs=10)
-        escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})
-        rows = [f"|{name}|{str(x).translate(escapes)}|" for name, x in asdict(self.args).items()]
-        self.writer.add_text("hyperparameters", "\n".join(["|flag|value|", "|-|-|", *rows]))
 
     def restore(self, agent: Agent) -> None:
         """Loads the checkpoint into the agent. Call it last: it sets the random generators."""
         agent.load_state_dict(self.saved["agent"])
-        for optimizer, state in zip(agent.optimizers, self.saved["optimizers"], strict=True):
+        for optimizer, state in zip(optimizers_of(agent), self.saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
         torch.set_rng_state(self.saved["rng"])
         if self.gpu and self.saved["cuda_rng"] is not None:
@@ -1330,50 +1249,55 @@ class Run:
         with atomic(path) as file:
             torch.save(self.header | parts, file)
 
-    def steps(self, total: int, agent: Agent, first_update: int = 0, **parts: Any) -> Iterator[int]:
+    def save_checkpoint(self, agent: Agent, **parts: Any) -> None:
+        self.writer.flush()
+        parts["rng"] = torch.get_rng_state()
+        parts["cuda_rng"] = self.gpu and torch.cuda.get_rng_state()
+        self.save(self.checkpoint, agent=agent, optimizers=optimizers_of(agent), **parts)
+        self.saved_step = self.step
+
+    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
         """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
-        groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in optimizers_of(agent) for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
         for name, p in agent.named_parameters():
             if p.requires_grad and p not in owned:
                 sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
+
         self.total = total
-        self.mid_step = True
-        remaining = [] if self.signal else range(self.step, total)
-        self.bar = progress(remaining, "training", total=total, initial=self.step)
-        since = self.step, time.time()
+        self.bar = progress(range(self.step, total), "training", total=total, initial=self.step)
+        timed_step = self.step
+        timed_at = time.time()
         for step in self.bar:
             self.step = step + 1
             yield step
-            if self.every(100):
-                self.log({"charts/SPS": (self.step - since[0]) / (time.time() - since[1])})
-                since = self.step, time.time()
-            stopping = self.signal  # read once: a signal may come at any moment
-            # Compiling happens at the first update and may fail, so save just before it.
-            compiles_next = self.args.compile and self.step == first_update
-            if stopping or compiles_next or self.every(self.args.checkpoint_every):
-                with writing(self.folder):
-                    self.writer.flush()
-                parts["rng"] = torch.get_rng_state()
-                parts["cuda_rng"] = self.gpu and torch.cuda.get_rng_state()
-                parts["owes_evaluation"] = self.evaluation_pending
-                self.save(self.checkpoint, agent=agent, optimizers=agent.optimizers, **parts)
-            if stopping:
-                break
-        self.mid_step = False
-        if self.signal:
-            sys.exit(128 + self.signal)
+            if self.every(SPEED_EVERY):
+                self.log({"charts/SPS": (self.step - timed_step) / (time.time() - timed_at)})
+                timed_step = self.step
+                timed_at = time.time()
+
+            # Saving just before an evaluation lets a signal end that at once: see stop.
+            is_due = self.step in (self.saved_step + self.args.checkpoint_every, total)
+            if is_due or self.signal or self.evaluates_at(self.step + 1):
+                self.save_checkpoint(agent, **parts)
+            if self.signal and self.saved_step == self.step:
+                sys.exit(128 + self.signal)
 
     def stop(self, number: int, _frame: Any) -> None:
-        """Handles a signal. During a step, it only tells steps() to save and exit after it."""
+        """Handles a signal: exits now if at most this step is unsaved, or else once it is saved."""
         if not self.signal:  # a second signal must not interrupt the saving
             self.signal = number
-            if not self.mid_step:
+            if self.step <= self.saved_step + 1:
                 sys.exit(128 + number)
 
     def every(self, steps: int) -> bool:
         """True once in so many steps, and at the last."""
         return self.step % steps == 0 or self.step == self.total
+
+    def evaluates_at(self, step: int) -> bool:
+        """Whether --eval-every asks for an evaluation. The final one comes after the loop."""
+        interval = getattr(self.args, "eval_every", None)
+        return interval is not None and step % interval == 0 and step < self.total
 
     def check(self, name: str, value: float) -> None:
         if not math.isfinite(value):
@@ -1382,40 +1306,38 @@ class Run:
     def log(self, metrics: dict[str, Any]) -> None:
         for tag, value in metrics.items():
             self.check(tag, float(value))
-            with writing(self.folder):
+            if not self.scored:  # the curves end with the score in results.json
                 self.writer.add_scalar(tag, float(value), self.step)
             if tag == "charts/episodic_return":
                 self.bar.set_postfix({"return": value}, refresh=False)
 
     def finish(self, summary: str, libraries: list[str], **outcome: Any) -> None:
-        """Writes results.json, which keeps every different evaluation that it replaces."""
-        versions = {name: version(name) for name in ["torch", "numpy", *libraries]}
-        seconds = {"seconds": round(time.time() - self.began, 1)}
-        results = self.header | {"versions": versions} | seconds | outcome
-        path = self.folder / "results.json"
-        try:
-            latest = dict(json.loads(path.read_bytes())) if path.exists() else dict(results)
-        except (OSError, TypeError, ValueError) as error:
-            sys.exit(f"error: cannot read {path} ({error}); move it away, and a new one is made")
-        earlier = [*latest.pop("earlier_evaluations", []), latest]
-        earlier = [old for old in earlier if old | seconds != results]
+        """Writes results.json, once. A later evaluation goes in a file beside it."""
+        results = self.header | outcome
+        results["versions"] = {name: version(name) for name in ["torch", "numpy", *libraries]}
+        results["seconds"] = round(time.time() - self.began, 1)
+        path = self.results
+        if self.scored:
+            path = self.folder / f"repeat-{time.time_ns() // 1000}.json"
+            summary += f"\nThis is in {path.name}. The report still reads results.json."
         with atomic(path) as file:
-            file.write(json.dumps(results | {"earlier_evaluations": earlier}, indent=1).encode())
+            file.write(json.dumps(results, indent=1).encode())
         self.checkpoint.unlink(missing_ok=True)
+        if self.finished:
+            print("Nothing was trained, as this run had finished. To train, change --run-dir.")
         print(f"{summary}\nRun folder: {self.folder}")
 
 
 def lock(folder: Path) -> TextIO:
     """Keeps a second process out of the folder, until the file is closed or we are killed."""
-    with writing(folder):
-        folder.resolve().mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("w")
+    folder.resolve().mkdir(parents=True, exist_ok=True)
+    file = (folder / ".lock").open("w")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         sys.exit(f"error: another process is running in {folder}; change --run-dir")
     except OSError:  # as on some Lustre and NFS mounts
-        say(f"warning: this file system has no locks, so start no second run in {folder}\n")
+        print(f"warning: {folder} has no locks, so start no second run in it", file=sys.stderr)
     return file
 
 
@@ -1427,18 +1349,22 @@ def handle_signals(run: Run, cleanup: ExitStack) -> None:
             cleanup.callback(signal.signal, number, old_handler)
 
 
-def track(args: Args, title: str, run_id: str, cleanup: ExitStack) -> None:
-    """Weights & Biases copies what TensorBoard writes. The id keeps a resumed run one run."""
-    place: dict = {"project": args.wandb_project_name, "entity": args.wandb_entity, "id": run_id}
-    try:
-        from wandb import init
+def track(run: Run, title: str, cleanup: ExitStack) -> None:
+    """Weights & Biases copies what TensorBoard writes."""
+    import wandb
 
-        run = init(**place, name=title, group=args.exp_name, resume="allow", sync_tensorboard=True)
-    except Exception as error:
-        sys.exit(f"error: --track cannot start ({error}); pip install wandb, and log in")
-    run.config.update(flags_of(args), allow_val_change=True)
-    run.define_metric("*", step_metric="global_step")
-    cleanup.push(lambda failure, *_: run.finish(exit_code=1 if failure else 0))
+    tracker = wandb.init(
+        project=run.args.wandb_project_name,
+        entity=run.args.wandb_entity,
+        id=run.header["run_id"],  # so that a resumed run stays one run
+        name=title,
+        group=run.args.exp_name,
+        resume="allow",
+        sync_tensorboard=True,
+    )
+    tracker.config.update(run.header["args"], allow_val_change=True)
+    tracker.define_metric("*", step_metric="global_step")
+    cleanup.push(lambda failure, *_: tracker.finish(exit_code=1 if failure else 0))
 
 
 @contextmanager
@@ -1448,30 +1374,27 @@ def open_run(args: Args, name: str, weights: str, device: torch.device) -> Itera
     folder = args.run_dir or Path("runs", f"{title}__{time.time_ns() // 1000}")
     with lock(folder), ExitStack() as cleanup:
         run = Run(args, name, folder / weights, device)
-        with atomic(folder / "code" / SCRIPT_SHA256[:8] / f"{SCRIPT}.py") as file:
-            file.write(SOURCE)
+        if not run.finished:
+            with atomic(folder / "code" / SCRIPT_SHA256[:8] / f"{SCRIPT}.py") as file:
+                file.write(SOURCE)
         if threading.current_thread() is threading.main_thread():  # no other may handle signals
             handle_signals(run, cleanup)
         if args.track:
-            track(args, title, run.header["run_id"], cleanup)
-        with writing(folder):
-            run.open_curves()
+            track(run, title, cleanup)
+
+        # purge_step hides the points that a stopped run logged after its last checkpoint.
+        run.writer = SummaryWriter(folder.absolute(), purge_step=run.step + 1, flush_secs=10)
+        escapes = str.maketrans({mark: "\\" + mark for mark in "\\|*_`<["})  # from Markdown
+        rows = [f"|{flag}|{str(x).translate(escapes)}|" for flag, x in asdict(args).items()]
+        run.writer.add_text("hyperparameters", "\n".join(["|flag|value|", "|-|-|", *rows]))
         print(f"{args.exp_name} on {name}, device {run.gpu or 'cpu'}, in {folder}", flush=True)
         try:
             yield run
-        except torch._dynamo.exc.TorchDynamoException as error:
-            fix = f"leave out --compile, and resume with --run-dir {shlex.quote(str(folder))}"
-            sys.exit(f"\nerror: compiling failed ({str(error).strip().splitlines()[0]}); {fix}")
-        except RuntimeError as error:
-            if re.search(NO_ROOM, str(error)):
-                sys.exit(busy_gpu(error))
-            raise
         finally:
-            with writing(folder):
-                run.writer.close()
+            run.writer.close()
             if run.signal:
-                again = command() if args.run_dir else command("--run-dir", str(folder))
-                say(f"\nStopped. To resume:\n{again}\n")
+                with suppress(OSError):  # the terminal may be gone
+                    print(f"\nStopped. To resume, pass --run-dir {folder}", file=sys.stderr)
 
 
 if __name__ == "__main__":

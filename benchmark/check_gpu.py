@@ -24,7 +24,7 @@ import speed
 import torch
 import tyro
 from sweeping.job import usable_cores
-from sweeping.local import NO_ROOM, mps_is_on
+from sweeping.local import mps_is_on
 from timing.capacity import evaluation_cost, hours_for_all_games, steps_per_second
 from timing.measure import ROOT, measure_apart
 
@@ -42,17 +42,20 @@ STEPS = 20_000
 BREAKOUT = f"--ssl byol --env-id Breakout --total-timesteps {STEPS} --eval-episodes 30"
 TINY_BREAKOUT = "--total-timesteps 60 --learning-starts 55 --eval-episodes 1 --eval-max-frames 400"
 LIBRARIES = ("torch", "triton", "numpy", "gymnasium", "ale-py", "dm_control", "mujoco")
+NO_ROOM = "out of memory|ALLOC_FAILED|do not fit"  # torch, cuBLAS and we each have our own words
+CUDA_12 = 'pip install --force-reinstall "torch==2.14.*" -i https://download.pytorch.org/whl/cu126'
 FIXES = {  # the first whose pattern is in a failure's first line
     "No GPU": "use a machine with one, or ask your cluster for one; --no-cuda only rehearses",
     "not compiled with CUDA": "pip install --force-reinstall torch",
     "No CUDA GPUs|no NVIDIA driver": "see that nvidia-smi and CUDA_VISIBLE_DEVICES name a card",
-    "other processes hold": "wait until the card is free; nvidia-smi lists what is running on it",
-    "GPU cannot be used|no kernel image": spr.CUDA_12,
+    "MPS": "MPS refuses new clients after one has faulted; wait for the others, or restart MPS",
+    "busy or unavailable": "wait until the card is free; nvidia-smi lists what is running on it",
+    "driver.* too old|driver version is insufficient|no kernel image": CUDA_12,
     "dm_control|cannot render": "with Python 3.11 or 3.12: apt-get install libegl1 libgl1-mesa-dri",
     "No module named": 'pip install -e ".[test]"',
-    "out of memory|do not fit": "free the card's memory, or lower --batch-size in that script",
-    "compiling failed|C compiler": "install g++, or leave out --compile",
-    "below the band": "one run of SPR in twenty is; run this check again with another --seed",
+    NO_ROOM: "free the card's memory, or lower --batch-size in that script",
+    r"Inductor|BackendCompiler|C(\+\+)? compiler": "install g++, or leave out --compile",
+    "below the band": "about one run of SPR in twenty is; run this check again with another --seed",
     "": "train with --no-cudagraphs, and report the fault with this check's file",
 }
 
@@ -67,9 +70,8 @@ def python(*arguments: Any) -> str:
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         output = f"{done.stdout}\n{done.stderr}".strip()
-        errors = re.findall(
-            r"(?m)^(?:E +)?(?:SystemExit: )?((?:error|[\w.]*Error): .*|assert .*)", output
-        )
+        pattern = r"(?m)^(?:E +)?(?:SystemExit: )?((?:error|[\w.]*(?:Error|Failed)): .*|assert .*)"
+        errors = re.findall(pattern, output)
         raise Failed(f"{(errors or output.splitlines() or ['it was killed'])[-1]}\n{output}")
     return done.stdout.strip()
 
@@ -186,8 +188,7 @@ def main(out: Path = Path("check_gpu.json"), cuda: bool = True, seed: int = 1) -
     parts["several runs at once"] = partial(capacity, cuda)
     parts["SPR on Breakout"] = partial(breakout, seed, cuda)
     if not cuda:  # for the parts' processes
-        for name in spr.JOB_GPUS:
-            os.environ[name] = ""
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["REHEARSE_CUDA"] = "1"
 
     found: dict[str, dict[str, Any]] = {}

@@ -14,6 +14,7 @@ from typing import Annotated
 
 import tyro
 from sweeping.check import check
+from sweeping.earlier import require_same_settings
 from sweeping.job import Job
 from sweeping.local import check_gpus, run_here
 from sweeping.outcomes import sum_up, warn_of_other_code
@@ -47,6 +48,8 @@ class Args:
 
     def __post_init__(self) -> None:
         self.out = self.out.expanduser()
+        if str(self.out).startswith("-"):
+            sys.exit("error: --out must not begin with a dash, which a script takes for a flag")
         if self.jobs is not None and self.jobs < 1:
             sys.exit("error: --jobs must be at least 1")
         if self.slurm and not str(sbatch_options(self.slurm).get("time")).isdigit():
@@ -66,11 +69,13 @@ def checked_jobs(args: Args, extra: list[str]) -> list[Job]:
         )
     except (SyntaxError, ValueError) as error:
         sys.exit(f"error: cannot parse {args.script} or the flags in --variants: {error}")
-    names = check(jobs, sweep_flags=[f"--{each.name}".replace("_", "-") for each in fields(Args)])
+    own_flags = [f"--{each.name}".replace("_", "-") for each in fields(Args)]
+    settings = check(jobs, own_flags)
     for job in jobs:
         if job.setting:  # the report tells a grid's points apart by their names
-            name = names.get(job.folder.parent) or job.variant
-            job.flags += ["--exp-name", f"{name},{job.setting}"]
+            name = settings.get(job.folder.parent, {}).get("exp_name") or job.variant
+            job.flags.append(f"--exp-name={name},{job.setting}")
+    require_same_settings(settings)
     return jobs
 
 
@@ -80,6 +85,9 @@ def main(argv: list[str] | None = None) -> None:
     warn_of_other_code(everything)
     jobs = [job for job in everything if not job.finished()]
     fresh = [job for job in jobs if not (job.folder / "results.json").exists()]
+    if again := len(jobs) - len(fresh):
+        note = "get other flags, and are evaluated again; their results.json stays as it is"
+        print(f"note: {again} finished runs {note}", file=sys.stderr)
     if args.dry_run:
         for job in jobs:
             print(shlex.join(job.command()))

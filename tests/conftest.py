@@ -40,8 +40,7 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     if not request.node.get_closest_marker("cuda"):
-        for name in sac_spr_dmc.JOB_GPUS:
-            monkeypatch.setenv(name, "")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     handlers = {n: signal.getsignal(n) for n in sac_spr_dmc.STOP_SIGNALS}

@@ -56,22 +56,29 @@ def misspellings(args_class: Any, flags: list[str], sweep_flags: list[str]) -> l
     return found
 
 
-def verdict(args_class: Any, flags: list[str], suspected: list[str]) -> dict[str, Any]:
-    """The name that the run would have, or what is wrong with its flags."""
+def out_of_box(text: str) -> str:
+    """tyro's message, on one line."""
+    message = re.split("Argument helptext|For full helptext", text)[0]
+    return " ".join(re.sub(r"-{3,}|[╭╮╰╯─│]", " ", message).split())
+
+
+def verdict(module: Any, flags: list[str], suspected: list[str]) -> dict[str, Any]:
+    """What is wrong with the flags, or else the settings that decide the run's result."""
     said = io.StringIO()
     try:
         with redirect_stdout(said), redirect_stderr(said):
-            args = tyro.cli(args_class, args=flags)
+            args = tyro.cli(module.Args, args=flags)
     except SystemExit as error:
         if isinstance(error.code, str):
             problem = error.code.removeprefix("error: ")
         elif isinstance(error.__context__, ValueError):  # from the script's check_args
             problem = str(error.__context__)
-        else:  # tyro's own message, without its box
-            message = re.split("Argument helptext|For full helptext", said.getvalue())[0]
-            problem = " ".join(re.sub(r"-{3,}|[╭╮╰╯─│]", " ", message).split())
+        else:
+            problem = out_of_box(said.getvalue())
         return {"problems": suspected or [problem]}
-    return {"problems": [], "exp_name": getattr(args, "exp_name", None)}
+    free = getattr(module, "FREE_FLAGS", "run_dir")
+    settings = {name: x for name, x in vars(args).items() if not re.fullmatch(free, name)}
+    return {"problems": [], "settings": json.loads(json.dumps(settings, default=str))}
 
 
 def verdicts(
@@ -88,7 +95,7 @@ def verdicts(
         if suspected and confirmed.issuperset(suspected):
             found.append({"problems": suspected})
         else:
-            found.append(verdict(module.Args, flags, suspected))
+            found.append(verdict(module, flags, suspected))
             confirmed.update(found[-1]["problems"])
     return found
 
@@ -109,8 +116,8 @@ def ask_script(
     return json.loads(checked.stdout.splitlines()[-1])
 
 
-def check(jobs: "list[Job]", sweep_flags: list[str]) -> dict[Path, str | None]:
-    """Stops at any mistake, naming each once. Returns the exp_name of each folder of seeds."""
+def check(jobs: "list[Job]", sweep_flags: list[str]) -> dict[Path, dict[str, Any]]:
+    """Stops at any mistake, naming each once. Returns the settings of each folder of seeds."""
     script = jobs[0].script
     if not re.search(rb"(?m)^class Args\b", script.read_bytes()):
         return {}
@@ -118,10 +125,10 @@ def check(jobs: "list[Job]", sweep_flags: list[str]) -> dict[Path, str | None]:
     found = ask_script(script, list(commands.values()), sweep_flags)
     if problems := dict.fromkeys(problem for each in found for problem in each["problems"]):
         sys.exit("\n  ".join(["error: no run was started, because", *problems]))
-    names = [each["exp_name"] for each in found]
-    if len({job.variant for job in jobs}) > 1 and len(set(names)) == 1:
+    names = {each["settings"].get("exp_name") for each in found}
+    if len({job.variant for job in jobs}) > 1 and len(names) == 1:
         print("warning: the report cannot tell variants of one --exp-name apart", file=sys.stderr)
-    return dict(zip(commands, names, strict=True))
+    return {folder: each["settings"] for folder, each in zip(commands, found, strict=True)}
 
 
 if __name__ == "__main__":

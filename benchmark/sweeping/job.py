@@ -39,6 +39,8 @@ class Job:
     process: subprocess.Popen | None = None
     variant: str = ""
     setting: str = ""  # its place in --grid, such as ssl-weight=0.1
+    tries: int = 0  # how often this sweep has started it
+    started: float = 0.0  # the time of the latest start
     held: bool = False  # another sweep was running it
     slurm_log: Path | None = None
     old_log: int = 0  # the size of log.txt when the job went to Slurm
@@ -74,6 +76,8 @@ class Job:
             except OSError:  # a file system without locks; the script warns of it
                 pass
             print(shlex.join(self.command()), file=log, flush=True)
+            self.tries += 1
+            self.started = os.fstat(log.fileno()).st_mtime  # by the file system's own clock
             self.process = subprocess.Popen(
                 self.command(),
                 stdin=subprocess.DEVNULL,

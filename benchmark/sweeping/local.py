@@ -1,21 +1,18 @@
 """Runs a sweep's jobs on this machine, sharing out its GPUs and cores."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from tqdm import tqdm
 
 from sweeping.job import Job, usable_cores
-from sweeping.outcomes import cause
 from sweeping.plan import ROOT, words
 
-NO_ROOM = "do not fit on the cuda|CUDA.* out of memory|ALLOC_FAILED|other processes hold the GPU"
+TRIES = 3  # starts, for a run that fails early while others are running
 
 
 def visible_gpus() -> list[str]:
@@ -50,7 +47,8 @@ class Slot:
 
     gpu: str | None
     job: Job | None = None
-    shared: bool = False  # another slot's run has been on the same GPU beside this one's
+    shared: bool = False  # another run has been going beside this slot's
+    paused: bool = False  # its last run failed early, so there may be no room for one
 
 
 def make_slots(jobs: list[Job], at_once: int | None, bar: tqdm) -> list[Slot]:
@@ -72,57 +70,53 @@ def make_slots(jobs: list[Job], at_once: int | None, bar: tqdm) -> list[Slot]:
 
 def start(job: Job, slot: Slot, slots: list[Slot]) -> None:
     slot.job = job
-    busy = [each for each in slots if each.job and each.gpu == slot.gpu]
+    busy = [each for each in slots if each.job]
     for each in busy:
         each.shared = len(busy) > 1
     gpu = {"CUDA_VISIBLE_DEVICES": slot.gpu} if slot.gpu else {}
     job.start(usable_cores() // len(slots), **gpu)
 
 
-def found_no_room(job: Job) -> bool:
+def failed_early(job: Job) -> bool:
+    """Before it had saved anything, as on a full card or when MPS refuses a client."""
     failed = job.process is not None and job.process.returncode != 0
-    return failed and bool(re.search(NO_ROOM, cause(job)))
-
-
-def may_try_again(job: Job, slot: Slot, slots: list[Slot], closed: dict[Path, Slot]) -> bool:
-    """Closes the slot in which a run found no room, if another could do better.
-
-    `closed` holds each slot that a run had to itself and still found full, by that run's folder.
-    """
-    if slot.shared:  # our own runs crowded it out
-        if sum(each.gpu == slot.gpu for each in slots) > 1:
-            slots.remove(slot)
-        return True
-    if job.folder in closed:  # it is too large for a second card too, so the first was not to blame
-        slots.append(closed.pop(job.folder))
-        return False
-    if any(each.gpu != slot.gpu for each in slots):  # other people's processes may fill this card
-        slots.remove(slot)
-        closed[job.folder] = slot
-        return True
-    return False
+    return failed and all(path.stat().st_mtime < job.started for path in job.folder.glob("*.pt"))
 
 
 def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -> None:
-    """Keeps every slot busy. A run that finds its card full waits for another slot."""
+    """Keeps the slots busy. A run that fails early beside others goes to the back of the queue.
+
+    Its slot then pauses until another run finishes. Paused slots wake only for runs that have not
+    been tried, so a run's later tries meet no more company than the machine has proved to hold.
+    """
     waiting = list(jobs)
     slots = make_slots(jobs, at_once, bar)
-    closed: dict[Path, Slot] = {}
+
+    def wake() -> None:
+        if waiting and not waiting[0].tries:
+            for slot in slots:
+                slot.paused = False
+
     try:
         while not stop and (waiting or any(slot.job for slot in slots)):
-            for slot in list(slots):
+            if all(slot.paused for slot in slots):
+                slots[0].paused = False
+                wake()
+            for slot in slots:
                 job = slot.job
-                if job is None and waiting:
+                if job is None and waiting and not slot.paused:
                     start(waiting.pop(0), slot, slots)
                 if job is None or job.running():
                     continue
                 slot.job = None
-                if found_no_room(job) and may_try_again(job, slot, slots, closed):
-                    waiting.insert(0, job)
-                    bar.write(f"GPU {slot.gpu} is full; --jobs is now {len(slots)}", sys.stderr)
+                if failed_early(job) and slot.shared and job.tries < TRIES:
+                    slot.paused = True
+                    waiting.append(job)
+                    bar.write(f"{job.folder} failed early, and will be tried again", sys.stderr)
                 else:
                     job.record()
                     bar.update()
+                    wake()
             time.sleep(0.1)
     finally:  # each run saves when it is told to stop
         started = [slot.job.process for slot in slots if slot.job and slot.job.process]

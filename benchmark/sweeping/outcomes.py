@@ -9,9 +9,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from sweeping.check import out_of_box
 from sweeping.job import Job, killed
 
 HELD = "another process is running in"  # a script's words for a folder that is taken
+# What libraries print as Python exits, after the run's own error.
+AT_EXIT = r"(?m)^Exception ignored.*\nTraceback.*\n(?:\s.*\n)*.*|^nanobind: .*(?:\n\s.*)*"
+ERRORS = r"(?m)^(error: .*)|^Traceback .*\n(?:\s.*\n)*(.*)"  # ours, and a traceback's conclusion
 SHOWN = 3  # folders named for each finding
 
 
@@ -27,8 +31,10 @@ def cause(job: Job) -> str:
     if job.log_size() == job.old_log:
         return "it never started"
     log = (job.folder / "log.txt").read_text(errors="replace")
-    latest = log.rpartition(shlex.join(["--run-dir", str(job.folder)]) + "\n")[2]
-    errors = re.findall(r"(?m)^(?:error|[\w.]*(?:Error|Exception)): .*", latest)
+    latest = re.sub(AT_EXIT, "", log.rpartition(shlex.join(job.command()) + "\n")[2])
+    errors = ["".join(groups) for groups in re.findall(ERRORS, latest)]
+    if "╭" in latest and not errors:
+        errors = [out_of_box(latest.rpartition("╭")[2])]
     lines = [line for line in latest.splitlines() if line.strip()]
     return (errors or lines or ["it printed nothing"])[-1].strip()[:300]
 

@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[2]
 PUBLISHED = json.loads((ROOT / "benchmark/published.json").read_bytes())
 SETS = {name: PUBLISHED["tables"][table]["games"] for name, table in PUBLISHED["sets"].items()}
 SET_BY_SWEEP = {"--seed", "--env-id", "--run-dir"}
+MOST_SEEDS = 10_000
+LARGEST_SEED = 2**31 - 1
 
 Axis = dict[str, list[str]]
 
@@ -52,9 +54,11 @@ def seed_numbers(texts: list[str]) -> list[int]:
     """Of 3, 1-10 or 1,2,5."""
     found: set[int] = set()
     for word in words(texts):
-        ends = re.fullmatch(r"(\d+)(?:-(\d+))?", word)
+        ends = re.fullmatch(r"(\d{1,99})(?:-(\d{1,99}))?", word)
         if not ends or not (numbers := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
             sys.exit(f"error: --seeds takes numbers and rising ranges, such as 1-10; not {word!r}")
+        if numbers[-1] > LARGEST_SEED or len(found) + len(numbers) > MOST_SEEDS:
+            sys.exit(f"error: --seeds takes at most {MOST_SEEDS:,} seeds, up to {LARGEST_SEED}")
         found.update(numbers)
     if not found:
         sys.exit("error: --seeds names no seed")

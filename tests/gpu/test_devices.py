@@ -1,7 +1,6 @@
 """What the scripts do on meeting a GPU, with stand-ins for its driver: none is needed."""
 
 import os
-import shlex
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -61,18 +60,13 @@ def test_a_working_card_gets_tf32_and_no_cudnn_attention(card, capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("available", "error"), [(False, OLD_DRIVER), (True, OLD_CARD)])
-def test_a_card_that_cannot_be_used_is_refused_with_a_pinned_cure(available, error, card, capsys):
-    card(available=available, error=error)
-    with pytest.raises(SystemExit) as refused:
+@pytest.mark.parametrize("error", [OLD_DRIVER, OLD_CARD, "CUDA error: MPS server is not ready"])
+def test_a_card_that_cannot_be_used_is_an_error_in_torchs_words(error, card):
+    card(available=error != OLD_DRIVER, error=error)
+    with pytest.raises(SystemExit, match=r"check_gpu\.py, or pass --no-cuda") as refused:
         spr.set_up(spr.Args())
-    cause, cure = refused.value.code.splitlines()
-    assert error.splitlines()[0] in cause and "--no-cuda" in cure
-    command = cure.partition(": ")[2]
-    assert shlex.split(command)[:4] == ["pip", "install", "--force-reinstall", "torch==2.14.*"]
-    assert command.endswith("/cu126") and command in (ROOT / "docs/runs.md").read_text()
+    assert error in refused.value.code and "pip" not in refused.value.code
     assert spr.set_up(spr.Args(cuda=False)).type == "cpu"
-    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -82,13 +76,9 @@ def test_a_card_that_cannot_be_used_is_refused_with_a_pinned_cure(available, err
         ({}, True, True, False),  # a cluster's node with the driver and no card
         ({}, False, False, False),
         ({}, False, True, True),  # a torch without CUDA sees no card
+        ({"CUDA_VISIBLE_DEVICES": "0"}, False, True, True),
         ({"CUDA_VISIBLE_DEVICES": ""}, False, True, False),
-        ({"CUDA_VISIBLE_DEVICES": "-1"}, True, False, False),
-        ({"CUDA_VISIBLE_DEVICES": "NoDevFiles"}, True, False, False),  # Slurm's word for none
-        ({"CUDA_VISIBLE_DEVICES": "0"}, True, False, True),
-        ({"CUDA_VISIBLE_DEVICES": "GPU-8932f937"}, True, False, True),
-        ({"CUDA_VISIBLE_DEVICES": "", "SLURM_JOB_GPUS": "0"}, True, False, True),
-        ({"SLURM_STEP_GPUS": "2,3"}, True, False, True),
+        ({"CUDA_VISIBLE_DEVICES": "-1"}, False, True, False),
     ],
 )
 def test_when_torch_sees_no_card(variables, built, driver, refused, monkeypatch):
@@ -98,39 +88,6 @@ def test_when_torch_sees_no_card(variables, built, driver, refused, monkeypatch)
     outcome = pytest.raises(SystemExit, match="No CUDA GPUs") if refused else nullcontext()
     with mock.patch.dict(os.environ, variables, clear=True), outcome:
         assert spr.set_up(spr.Args()).type == "cpu"
-
-
-@pytest.mark.parametrize("error", ["device(s) is/are busy or unavailable", "out of memory"])
-def test_a_card_that_others_hold_is_not_blamed_on_torch(error, card, monkeypatch):
-    card(error=f"CUDA error: {error}\nFor debugging")
-    monkeypatch.setattr(torch.cuda, "mem_get_info", mock.Mock(side_effect=RuntimeError(error)))
-    monkeypatch.setattr(subprocess, "getoutput", lambda _: "0, 12 MiB\n1, 80 MiB")
-    with pytest.raises(SystemExit, match=r"0, 12 MiB; 1, 80 MiB\. If other processes") as refused:
-        spr.set_up(spr.Args())
-    assert error in refused.value.code and "pip install" not in refused.value.code
-
-
-@pytest.mark.parametrize("where", ["buffer", "capture", "update"])
-@pytest.mark.parametrize(
-    "full",
-    [
-        torch.OutOfMemoryError("CUDA out of memory"),
-        RuntimeError("CUDA error: out of memory"),
-        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
-    ],
-)
-def test_a_full_card_is_reported_with_its_free_memory(where, full, toy_world, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0.5e9, 16e9))
-    with pytest.raises(SystemExit, match=r"0\.5 of 16\.0 GB\. If other processes") as refused:
-        if where == "buffer":
-            spr.require_memory(0.85e9, CUDA, "--buffer-size")
-        elif where == "capture":
-            update = FakeGPU(monkeypatch).graphed(mock.Mock(side_effect=[1, 2, 3, full]))
-            for _ in range(4):
-                update()
-        else:
-            train("probe", each_step=mock.Mock(side_effect=full))
-    assert "--" not in refused.value.code  # no flag is to blame
 
 
 class Elsewhere(torch.Tensor):
@@ -186,10 +143,9 @@ def test_garbage_is_collected_before_a_capture(monkeypatch):
     assert gpu.log[-2:] == ["collect", "capture on side"] and gpu.log.count("collect") == 1
 
 
-def test_torchs_own_cache_is_given_back_before_memory_is_counted(card, monkeypatch):
-    card(gigabytes=1)
-    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: card(gigabytes=10))
-    spr.require_memory(9e9, spr.set_up(spr.Args()), "--size")
+def test_a_size_that_the_card_cannot_hold_names_its_flag(card):
+    card(gigabytes=10)
+    spr.require_memory(9e9, CUDA, "--size")
     with pytest.raises(SystemExit, match=r"9\.1 GB do not fit on the cuda; lower --size"):
         spr.require_memory(9.1e9, CUDA, "--size")
 

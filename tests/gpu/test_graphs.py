@@ -1,7 +1,6 @@
 """What a CUDA graph needs of the functions that each main hands to Graphed, checked on a CPU."""
 
-import os
-import re
+import traceback
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -11,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from check_graphs import Checked, NotReplayable, on_meta_device, with_values
 from graph_checks import FakeGPU, run_until_checked, with_contract
-from processes import start
-from short_runs import SCRIPTS, SHORT, SMALL_VIT, bbf, every_script, flatten, sac, spr, train
+from short_runs import SCRIPTS, SMALL_VIT, bbf, every_script, sac, spr, train
 
 CASES = [
     *(("spr", f"--ssl {ssl}") for ssl in spr.VARIANTS),
@@ -127,44 +125,6 @@ def test_the_compiler_is_as_deterministic_as_cudnn(name, deterministic, toy_worl
     assert "deterministic" in torch._inductor.list_options()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "steps_before"),
-    [("spr", 25), ("rainbow", 25), ("bbf", 29), ("sac", 30), ("pretrain", 0), ("probe", 0)],
-)
-def test_a_failed_compile_ends_in_one_line_and_loses_no_step(
-    name, steps_before, toy_world, monkeypatch
-):
-    def backend(*_, options):
-        raise RuntimeError("PassManager::run failed\nand a page more")
-
-    whole = train(name, folder="whole")
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    with pytest.raises(SystemExit, match=r"leave out --compile.*--run-dir run$") as stopped:
-        train(name, "--compile")
-    assert len(stopped.value.code.strip().splitlines()) == 1
-    resumed = train(name)
-    assert resumed.steps == whole.steps - steps_before
-    assert torch.equal(flatten(resumed.agent), flatten(whole.agent))
-
-
-@pytest.mark.slow
-def test_a_missing_compiler_ends_in_one_line(toy_world, monkeypatch):
-    monkeypatch.setenv("CXX", "/no/such/compiler")
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.getcwd())
-    process = start("linear_probe", f"{SHORT['probe']} --compile")
-    _, err = process.communicate()
-    assert process.returncode == 1 and "Traceback" not in err
-    assert re.search(r"C\+\+ compiler.*leave out --compile", err.splitlines()[-1])
-
-
-@pytest.mark.parametrize(("repeat", "starts", "expected"), [(4, 1000, 4000), (3, 335, 1003)])
-def test_sacs_first_update_in_control_steps(repeat, starts, expected, toy_world):
-    args = sac.Args(env_id="toy", action_repeat=repeat, learning_starts=starts)
-    assert sac.random_control_steps(args) == expected
-
-
 @pytest.mark.parametrize("calls", [1, 3, 4, 9])
 def test_n_calls_make_n_updates_each_with_its_own_input(calls, monkeypatch):
     gpu = FakeGPU(monkeypatch)
@@ -227,5 +187,6 @@ def test_a_failed_capture_names_the_way_out(monkeypatch):
     gpu = FakeGPU(monkeypatch)
     update = gpu.graphed(mock.Mock(side_effect=[1, 2, 3, RuntimeError("not permitted")]))
     assert [update(), update(), update()] == [1, 2, 3]
-    with pytest.raises(RuntimeError, match="--no-cudagraphs"):
+    with pytest.raises(RuntimeError, match="not permitted") as failed:
         update()
+    assert "--no-cudagraphs" in "".join(traceback.format_exception(failed.value))

@@ -76,10 +76,7 @@ def train(name, flags="", folder="run", each_step=lambda run, agent: None):
 
 def measure_gradients_every(steps, name, monkeypatch):
     """SPR and BBF measure every 250 steps, which is longer than a test's whole run."""
-    every = SCRIPTS[name].Run.every
-    monkeypatch.setattr(
-        SCRIPTS[name].Run, "every", lambda run, n: every(run, steps if n == 250 else n)
-    )
+    monkeypatch.setattr(SCRIPTS[name], "GRADIENTS_EVERY", steps, raising=False)
 
 
 def signal_at(step, number=signal.SIGTERM):

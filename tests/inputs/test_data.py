@@ -75,7 +75,7 @@ def test_default_checkpoints_and_games():
     write_data(Path("data/Alien"), 0, **counting())
     write_data(Path("data/Alien"), 1, **counting())
     Path("data/notes").mkdir()
-    files = pretrain.find_sources(parse("pretrain"), corrected=True)
+    files = pretrain.find_sources(parse("pretrain"))
     assert [f"{path.parent.name} {path.stem[12:]}" for path in files] == [
         *("Alien 0", "Alien 1", "Pong 1", "Pong 25", "Pong 49")
     ]

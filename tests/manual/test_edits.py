@@ -39,14 +39,9 @@ def test_a_new_flag_may_be_zero_or_negative(name, edit):
 def test_a_new_flag_on_an_old_folder_must_have_its_default(edit):
     train("probe")
     before = contents()
-    filled_in = "        if self.width is None:\n            self.width = 2 * self.batch_size\n"
-    edit(
-        "probe",
-        (POST_INIT, "    bonus: float = 0.0\n    width: int | None = None\n\n"),
-        ("        check_args(self)\n", filled_in),
-    )
-    with pytest.raises(SystemExit, match=r"--bonus was 0\.0, --width was 8"):
-        train("probe", "--bonus 1 --width 3")
+    edit("probe", (POST_INIT, "    bonus: float = 0.0\n    sizes: tuple[int, ...] = (1, 2)\n\n"))
+    with pytest.raises(SystemExit, match=r"--bonus was 0\.0, --sizes was \[1, 2\]"):
+        train("probe", "--bonus 1 --sizes 3")
     assert contents() == before
     assert train("probe").steps == 0
 
@@ -63,6 +58,17 @@ def test_going_on_with_other_code_says_so_and_records_both(edit, capsys):
     for digest in hashes:  # the folder keeps each version as it was when it ran
         copy = Path("run/code", digest[:8], "linear_probe.py")
         assert hashlib.sha256(copy.read_bytes()).hexdigest() == digest
+
+
+def test_an_edit_does_not_take_the_credit_for_a_finished_run(edit, capsys):
+    train("probe")
+    hashes = results()["script_sha256"]
+    edit("probe", (POST_INIT, "    # a new loss\n"))
+    Path("run/results.json").unlink()  # so that it is written again
+    train("probe")
+    assert "Nothing was trained" in capsys.readouterr().out
+    assert results()["script_sha256"] == hashes
+    assert [path.name for path in Path("run/code").iterdir()] == [hashes[0][:8]]
 
 
 def test_a_run_resumes_after_its_flag_is_removed(edit, capsys):

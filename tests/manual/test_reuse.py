@@ -1,6 +1,7 @@
 """What a finished or stopped run can be used for, as the manual shows it."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -40,16 +41,24 @@ def test_model_pt_keeps_the_transition_model_and_the_predictor():
     assert torch.equal(saved["predictor"]["weight"], agent.predictor.weight)
 
 
-def test_the_manuals_examples():
-    trained = train("spr", folder="runs/pong").agent
+@pytest.mark.parametrize("tau", [0.5, 1])
+def test_the_manuals_examples(tau):
+    trained = train("spr", f"--tau {tau}", "runs/pong").agent
+    if tau == 1:  # as an earlier release saved it
+        saved = torch.load("runs/pong/model.pt", weights_only=True)
+        del saved["target"]
+        torch.save(saved, "runs/pong/model.pt")
     page = (ROOT / "docs/runs.md").read_text()
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page, re.S):
         exec(example, names)
-    for part in "online", "transition", "predictor":
+    for part in "online", "target", "transition", "predictor":
         loaded = getattr(names["agent"], part).state_dict()
         torch.testing.assert_close(loaded, getattr(trained, part).state_dict())
     assert names["episode"]["charts/episodic_length"] == 20
+    assert len(results("runs/pong")["returns"]) == 2
+    (count_it,) = [x for x in re.findall(r"```bash\n(.*?)```", page, re.S) if "repeat-" in x]
+    subprocess.run(["bash", "-ec", count_it], check=True)
     assert len(results("runs/pong")["returns"]) == 10
 
 

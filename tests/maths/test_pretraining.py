@@ -85,7 +85,7 @@ def test_dino_steps_like_adamw_with_a_last_layer_that_waits_an_epoch():
                 w.grad = dino.get_parameter(name).grad.clone()
                 torch.nn.utils.clip_grad_norm_(w, 3)
         adamw.step()
-        dino.step(agent.optimizers[0], torch.tensor(float(epoch)))
+        dino.step(agent.optimizer, torch.tensor(float(epoch)))
         teacher = momentum * teacher + (1 - momentum) * copies[0]
         for name, w in zip(names, copies, strict=True):
             match(dino.get_parameter(name), w, name)

@@ -95,7 +95,7 @@ def test_at_given_weights(build, monkeypatch):
 
     clip = torch.nn.utils.clip_grad_norm_
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *x: record() or clip(*x))
-    for optimizer in agent.optimizers:
+    for optimizer in sac.optimizers_of(agent):
         optimizer.step = record
     losses = update(0)
 
@@ -125,7 +125,7 @@ def test_three_whole_updates(build, ssl, key):
 )
 def test_equation_10_one_jump_at_a_time(build, objective, head):
     agent, update = build(objective + head)
-    agent.optimizers[0].step = lambda: None
+    agent.critic_optimizer.step = lambda: None
     obs, terms = build.tensors["sequence_obs"][..., 8:92, 8:92] / 255, []
     z = agent.encoder(obs[0])
     for k in range(len(obs)):

@@ -1,8 +1,6 @@
 """The real commands, each script copied alone into an empty folder, on the real environments."""
 
-import shlex
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -57,7 +55,8 @@ def test_spr_survives_ctrl_c_and_a_kill():
         process.send_signal(number)
         _, err = process.communicate()
     assert process.returncode == 130 and "Traceback" not in err
-    subprocess.run(shlex.split(err.splitlines()[-1]), check=True, capture_output=True)
+    assert err.endswith("--run-dir my run\n")
+    run("spr_ssl_atari", flags)
 
     weights = [torch.load(f"{folder}/model.pt")["weights"] for folder in ("whole", "my run")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)

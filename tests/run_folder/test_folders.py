@@ -14,6 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
+from reporting.inputs import read_paths
 from short_runs import (
     HALFWAY,
     SCRIPTS,
@@ -74,7 +75,7 @@ def test_without_locks_a_run_says_so_once_and_resumes_on_any_node(number, monkey
     Path("run/.lock").write_text("1\nanother-node\n")  # as a killed run of an earlier release left
     capsys.readouterr()
     assert train("rainbow", flags).steps == 4
-    assert capsys.readouterr().err.count("this file system has no locks") == 1
+    assert capsys.readouterr().err.count("has no locks") == 1
     assert Path("out/Alien/observation_1.gz").exists()
 
 
@@ -120,27 +121,20 @@ def test_other_pretrained_weights_are_refused(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["spr", "rainbow", "sac"])
-def test_earlier_evaluations_are_kept_with_their_settings(name):
-    returns = []
-    for episodes in 5, 3, 3, 1:
-        train(name, f"--eval-episodes {episodes}")
-        returns.append(results()["returns"])
-    earlier = results()["earlier_evaluations"]
-    assert [(x["args"]["eval_episodes"], x["returns"]) for x in earlier] == [
-        (5, returns[0]),
-        (3, returns[1]),
-    ]
-    assert len(results()["returns"]) == 1
+def test_a_later_evaluation_leaves_the_results_and_the_curves_alone(name, capsys):
+    train(name, "--eval-episodes 5")
+    first = Path("run/results.json").read_bytes()
+    evaluations = curve("eval/episodic_return")
+    for episodes in 3, 1:
+        assert train(name, f"--eval-episodes {episodes}").steps == 0
+    assert Path("run/results.json").read_bytes() == first
+    assert curve("eval/episodic_return") == evaluations
 
-
-def test_damaged_results_are_not_overwritten():
-    train("probe")
-    Path("run/results.json").write_text('{"f1": 0.')
-    with pytest.raises(SystemExit, match=r"cannot read run/results\.json .* move it away"):
-        train("probe")
-    Path("run/results.json").rename("elsewhere.json")
-    assert train("probe").steps == 0
-    assert "f1" in results()
+    files = sorted(Path("run").glob("repeat-*.json"))
+    assert [len(json.loads(file.read_bytes())["returns"]) for file in files] == [3, 1]
+    assert files[-1].name in capsys.readouterr().out
+    ((method,), _) = read_paths([Path("run")])
+    assert method.all_runs == [results()]
 
 
 @pytest.mark.parametrize(
@@ -258,7 +252,7 @@ def test_a_disk_that_fills_under_tensorboard(name, monkeypatch):
     flags = f"--checkpoint-every {HALFWAY[name]}"
     with (
         monkeypatch.context() as patch,
-        pytest.raises(SystemExit, match=r"error: .*No space left on device"),
+        pytest.raises(OSError, match="No space left on device"),
     ):
         train(name, flags, each_step=fill)
     assert torch.load("run/checkpoint.pt", weights_only=True)["step"] == HALFWAY[name]
@@ -288,10 +282,10 @@ def test_a_non_finite_priority_stops_the_run_and_is_never_saved(name, every, mon
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda path: None, "No such file"),
-        (lambda path: path.write_text(json.dumps({"a": 1})), "not a dictionary of tensors"),
-        (lambda path: sac.np.savez(path.open("wb"), w=[1]), "not a dictionary of tensors"),
-        (lambda path: torch.save(torch.ones(3), path), "not a dictionary of tensors"),
+        (lambda path: None, "FileNotFoundError"),
+        (lambda path: path.write_text(json.dumps({"a": 1})), "convert it with"),
+        (lambda path: sac.np.savez(path.open("wb"), w=[1]), "convert it with"),
+        (lambda path: torch.save(torch.ones(3), path), "convert it with"),
         (lambda path: torch.save({"format": "pt"}, path), "not exactly one of our encoders"),
     ],
 )

@@ -10,15 +10,11 @@ import torch
 from short_runs import SCRIPTS, every_script, parse, train
 
 pytestmark = pytest.mark.usefixtures("toy_world")
-OTHER_VALUES = {  # of the flags that may differ
+# These act only on a GPU or in the compiler, so test_cuda.py and test_graphs.py compare their runs.
+SPEED_FLAGS = {"cuda", "cudagraphs", "compile", "torch_deterministic", "recompute"}
+OTHER_VALUES = {  # of the other flags that may differ
     "run_dir": "--run-dir other",
     "checkpoint_every": "--checkpoint-every 4",
-    "cuda": "--no-cuda",
-    "cudagraphs": "--no-cudagraphs",
-    "compile": "--compile",
-    "torch_deterministic": "--no-torch-deterministic",
-    "recompute": "--recompute False",  # test_devices.py compares it with True
-    "bf16": "",  # pretraining's main refuses it, as test_released_files.py shows
     "track": "--track",
     "wandb_project_name": "--wandb-project-name other",
     "wandb_entity": "--wandb-entity other",
@@ -38,21 +34,26 @@ def is_free(name, flag):
 
 @every_script
 def test_each_of_the_other_flags_is_refused(name):
-    flags = SCRIPTS[name].flags_of(parse(name))
-    for flag in flags.keys() - OTHER_VALUES.keys():
+    script = SCRIPTS[name]
+    args = parse(name)
+    flags = script.as_json(vars(args))
+    for flag in flags.keys() - OTHER_VALUES.keys() - SPEED_FLAGS:
+        saved = {"script": script.SCRIPT, "format": 1, "args": flags | {flag: "another"}}
+        torch.save(saved, "checkpoint.pt")
         with pytest.raises(SystemExit, match=f"--{flag.replace('_', '-')} was another"):
-            SCRIPTS[name].require_same_flags(flags, flags | {flag: "another"}, Path("run"))
+            script.read_run(args, Path("checkpoint.pt"))
 
 
 @pytest.mark.slow
 @every_script
 def test_the_free_flags_change_no_weight(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", mock.Mock())
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(SCRIPTS[name], "record_video", lambda *_: None, raising=False)
     monkeypatch.setattr(SCRIPTS[name], "save_gif", lambda *_, **__: None, raising=False)
     monkeypatch.setattr("toys.ColourTask.control_timestep", lambda _: 0.1, raising=False)
     free = [flag for flag in SCRIPTS[name].Args.__dataclass_fields__ if is_free(name, flag)]
     plain = train(name).agent.state_dict()
-    other = train(name, " ".join(OTHER_VALUES[flag] for flag in free)).agent.state_dict()
+    other = train(
+        name, " ".join(OTHER_VALUES[flag] for flag in set(free) - SPEED_FLAGS)
+    ).agent.state_dict()
     torch.testing.assert_close(other, plain, rtol=0, atol=0)

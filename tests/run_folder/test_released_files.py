@@ -115,10 +115,12 @@ def test_a_released_run(name, flags, halfway, released, request, monkeypatch):
     old_results = results("finished")
 
     # The same seed gives the same weights, from the start or from the old checkpoint.
-    # A default weight may have changed since. A new run must be given it; a resumed run keeps it.
+    # A default weight may have changed since. It must then be given as a flag.
     flags = f"{OLD_DEFAULTS.get(name, '')} {flags}"
     weight = old_results["args"].get("ssl_weight")
-    fresh = train(name, flags if weight is None else f"{flags} --ssl-weight {weight}", "fresh")
+    if weight is not None:
+        flags += f" --ssl-weight {weight}"
+    fresh = train(name, flags, "fresh")
     resumed = train(name, flags, "stopped")
     assert torch.equal(fresh.initial, old.initial)
     assert resumed.steps == old.steps - halfway
@@ -130,9 +132,10 @@ def test_a_released_run(name, flags, halfway, released, request, monkeypatch):
     # The report reads the old results, and the old model scores what it scored.
     methods, _ = report_inputs.read_paths([Path("finished")])
     assert len(methods) == (0 if name == "pretrain" else 1)
+    Path("finished/results.json").unlink()
     assert train(name, flags, "finished").steps == 0
     assert outcome("finished") == pytest.approx(old_outcome, rel=1e-5)
-    assert old_results.keys() <= results("finished").keys()
+    assert old_results.keys() - {"earlier_evaluations"} <= results("finished").keys()
 
 
 @pytest.mark.parametrize("old_scripts", ["f5528cc", "d0f2411"], indirect=True)
@@ -145,11 +148,11 @@ def test_an_old_run_does_not_resume_with_a_new_default(name, released):
 
 
 @pytest.mark.parametrize("old_scripts", ["4ecdcb9"], indirect=True)
-def test_an_old_run_refuses_todays_default_weight_if_it_is_typed(released):
+def test_an_old_run_refuses_todays_default_weight(released):
     with released(), pytest.raises(SystemExit):
         train("spr", "--ssl vicreg", each_step=signal_at(31))
     with pytest.raises(SystemExit, match=r"--ssl-weight was 1\.0"):
-        train("spr", "--ssl vicreg --ssl-weight 0.01")
+        train("spr", "--ssl vicreg")
 
 
 @pytest.mark.parametrize("old_scripts", ["4ecdcb9"], indirect=True)
@@ -163,7 +166,7 @@ def test_a_run_that_began_from_another_programs_checkpoint(name, released):
         old = train(name, flags, "whole")
         with pytest.raises(SystemExit):
             train(name, flags, each_step=signal_at(HALFWAY[name]))
-    flags += f" {OLD_DEFAULTS.get(name, '')}"
+    flags += f" {OLD_DEFAULTS.get(name, '')} --encoder der --exp-name {name}-der-dino-teacher"
     assert torch.equal(flatten(train(name, flags).agent), flatten(old.agent))
     assert results()["pretrained_sha256"] == results("whole")["pretrained_sha256"]
 
@@ -174,18 +177,9 @@ def test_a_run_that_began_from_another_programs_checkpoint(name, released):
 
 
 @oldest
-def test_a_run_whose_card_chose_its_precision_may_go_on_in_bfloat16(released):
-    with released(), pytest.raises(SystemExit):
-        train("pretrain", each_step=signal_at(3))
-    assert train("pretrain", "--bf16 --no-clip-gradients").steps == 7
-    with pytest.raises(SystemExit, match="--bf16 was True"):
-        train("pretrain", "--no-clip-gradients")
-
-
-@oldest
 @pytest.mark.parametrize("shape", ["sgi", "ring"])
 @pytest.mark.parametrize("name", ["pretrain", "probe"])
-def test_a_run_that_misread_its_data_goes_on_with_what_it_read(name, shape, released, capsys):
+def test_a_run_that_misread_its_data_is_refused_with_the_reason(name, shape, released):
     for number in (1, 25, 50, 501) if shape == "sgi" else (0,):
         toys.write_data(Path("copy/Pong"), number, **toys.moving_block(40 + number % 7))
     if shape == "sgi":
@@ -193,17 +187,11 @@ def test_a_run_that_misread_its_data_goes_on_with_what_it_read(name, shape, rele
     else:
         toys.write_array(Path("copy/Pong/add_count_0.gz"), np.array(55))
     flags = "--data copy --epochs 1" + (" --max-frames 99" if name == "pretrain" else "")
-    with released():
-        old = train(name, flags, "whole")
-        with pytest.raises(SystemExit):
-            train(name, flags, each_step=signal_at(2))
-    flags += f" {OLD_DEFAULTS[name]}"
-    with pytest.raises(SystemExit, match="143"):
-        train(name, flags, each_step=signal_at(3))
-    assert train(name, flags).steps == old.steps - 3
-    assert "keeps the misread data" in capsys.readouterr().err
-    if name == "probe":
-        assert results("run")["f1"] == results("whole")["f1"]
+    with released(), pytest.raises(SystemExit):
+        train(name, flags, each_step=signal_at(2))
+    with pytest.raises(SystemExit, match="or the way it is read, has changed"):
+        train(name, f"{flags} {OLD_DEFAULTS[name]}")
+    assert SCRIPTS[name].load(Path("run/checkpoint.pt"))["step"] == 2
 
 
 @pytest.mark.parametrize("old_scripts", RELEASES, indirect=True)

@@ -63,7 +63,7 @@ def test_sigint_stops_a_shells_background_job(toy_world):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["spr", "rainbow", "bbf", "sac"])
 def test_a_signal_in_the_middle_of_an_evaluation(name, toy_world, monkeypatch):
-    """It ends that evaluation at once, and so does another while that one is made up."""
+    """It ends that evaluation at once, and so does another when the resumed run repeats it."""
     script = SCRIPTS[name]
     step = 40 if name == "sac" else 30
     whole = train(name, f"--eval-every {step}", "whole")
@@ -77,7 +77,7 @@ def test_a_signal_in_the_middle_of_an_evaluation(name, toy_world, monkeypatch):
         for _ in range(2):
             with pytest.raises(SystemExit, match="143"):
                 train(name, f"--eval-every {step}")
-            assert saved_step() == step
+            assert saved_step() == step - 1
     assert torch.equal(flatten(train(name, f"--eval-every {step}").agent), flatten(whole.agent))
     assert curve("eval/episodic_return") == curve("eval/episodic_return", "whole")
 
@@ -143,7 +143,7 @@ def test_ctrl_c_under_tee_during_an_evaluation(start):
     wait_for(lambda: Path("log").exists() and "evaluating" in Path("log").read_text(), process)
     os.killpg(process.pid, signal.SIGINT)
     process.wait(60)
-    assert saved_step() == 40
+    assert saved_step() == 39
 
 
 @pytest.mark.slow

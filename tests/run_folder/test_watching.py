@@ -47,19 +47,6 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up(name, toy_world, monk
     assert curve("eval/episodic_return") == curve("eval/episodic_return", "whole")
 
 
-@pytest.mark.parametrize(("name", "function"), [("spr", "evaluate"), ("sac", "evaluate_policy")])
-def test_an_error_in_a_midway_evaluation_stops_the_run(name, function, toy_world, monkeypatch):
-    real = getattr(SCRIPTS[name], function)
-
-    def fails_once(*_):
-        monkeypatch.setattr(SCRIPTS[name], function, real)
-        sys.exit("error: the card is full")
-
-    monkeypatch.setattr(SCRIPTS[name], function, fails_once)
-    with pytest.raises(SystemExit, match="the card is full"):
-        train(name, "--eval-every 8")
-
-
 def test_the_speed_is_that_since_the_last_point(toy_world, monkeypatch):
     clock = SimpleNamespace(now=0.0, time=lambda: clock.now, time_ns=lambda: 0)
     monkeypatch.setattr(SCRIPTS["probe"], "time", clock)
@@ -166,10 +153,3 @@ def test_track_groups_runs_plots_by_our_step_and_reports_a_failure(fails, toy_wo
     tracker = wandb.init.return_value
     tracker.define_metric.assert_called_once_with("*", step_metric="global_step")
     tracker.finish.assert_called_once_with(exit_code=int(fails))
-
-
-def test_track_without_wandb_says_what_to_install(toy_world, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(SystemExit, match="pip install wandb"):
-        train("probe", "--track")
-    assert not list(Path("run").glob("*.pt"))

@@ -91,6 +91,8 @@ def test_only_a_score_below_the_band_fails(score, status, said, monkeypatch, cap
         ("E   RuntimeError: CUDA graph capture failed\n1 failed", "train with --no-cudagraphs"),
         ("E   assert tensor(0.3) < (0.01 * tensor(2.))\n1 failed", "train with --no-cudagraphs"),
         ("E   torch.OutOfMemoryError: CUDA out of memory.\n1 failed", "free the card's memory"),
+        ("E   torch._inductor.exc.InductorError: no compiler", "install g++"),
+        ("error: the GPU fails (CUDA error: MPS server is not ready)", "MPS refuses new clients"),
         ("python: No module named pytest", 'pip install -e ".[test]"'),
     ],
 )
@@ -121,7 +123,7 @@ def test_the_best_jobs_and_the_hours_with_evaluations(cores, said, hours, monkey
 def test_a_small_card_is_timed_with_the_runs_that_fit(monkeypatch, capsys):
     def steps_per_second(_, runs, seconds):
         if runs > 2:
-            sys.exit("error: 0.8 GB do not fit on the cuda. If other processes hold the GPU, wait")
+            raise RuntimeError("CUDA out of memory. Tried to allocate 808.00 MiB")
         return 200 * runs
 
     pretend(monkeypatch)
@@ -132,7 +134,8 @@ def test_a_small_card_is_timed_with_the_runs_that_fit(monkeypatch, capsys):
 
 
 def test_an_old_driver_gets_the_pinned_command(monkeypatch, capsys):
-    said = "error: the GPU cannot be used (The NVIDIA driver is too old)\nPass --no-cuda"
+    said = "error: the GPU fails (The NVIDIA driver on your system is too old)\nRun benchmark"
     pretend(monkeypatch, failing={"set_up": said})
     code, out = verdict(capsys)
     assert code == 1 and 'Fix: pip install --force-reinstall "torch==2.14.*" -i https://' in out
+    assert check_gpu.CUDA_12 in (ROOT / "docs/runs.md").read_text()

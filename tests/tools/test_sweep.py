@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -19,10 +20,11 @@ import report
 import sweep
 import torch
 import tyro
-from short_runs import ROOT, SCRIPTS, SHORT
+from short_runs import ROOT, SCRIPTS, SHORT, signal_at, train
 from sweeping import check as sweep_check
 from sweeping import job as sweep_job
 from sweeping import local as sweep_local
+from sweeping import outcomes as sweep_outcomes
 from sweeping import plan as sweep_plan
 from sweeping import slurm as sweep_slurm
 
@@ -38,16 +40,17 @@ with (folder / "starts").open("a") as file:
 while Path("hold").exists():
     time.sleep(0.02)
 if "broken" in sys.argv:
+    (folder / "checkpoint.pt").touch()
     sys.exit(f"training\\rerror: broken at step {sys.argv[-3]} in {folder}")
 if "large" in sys.argv:  # the card has room for one
     card = open("card", "w")
     try:
         fcntl.flock(card, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
-        sys.exit("error: 0.8 GB do not fit on the cuda. If other processes hold the GPU, wait")
+        sys.exit("error: no room")
     time.sleep(0.5)
 if Path("full", os.environ["CUDA_VISIBLE_DEVICES"]).is_file():
-    sys.exit("error: CUDA error: out of memory. If other processes hold the GPU, wait")
+    sys.exit("error: no room")
 if "huge" in sys.argv:
     sys.exit("error: 80 GB do not fit on the cuda; lower --buffer-size")
 threads = [os.environ[f"{name}_NUM_THREADS"] for name in ("OMP", "MKL", "LP")]
@@ -131,6 +134,9 @@ def test_the_scripts_accept_what_a_dry_run_prints(name, flags, count, capsys, ch
         ("stand_in.py --variants a=--x a=--y", "name of its own"),
         ('stand_in.py --variants "a=--x \'y"', "quot"),
         ("stand_in.py --seeds 5-1", "rising ranges, such as 1-10; not '5-1'"),
+        ("stand_in.py --seeds 1-99999999999999999999", "at most 10,000 seeds"),
+        ("stand_in.py --seeds 1-9000 20000-29000", "at most 10,000 seeds"),
+        ("stand_in.py --out=-x", "must not begin with a dash"),
         ("stand_in.py --seeds", "names no seed"),
         ("stand_in.py --jobs 0", "at least 1"),
         ("stand_in.py --games atari10k", "the nearest is atari100k"),
@@ -211,9 +217,86 @@ def test_more_jobs_than_fit_on_the_card_fail_no_run(monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     sweep.main(shlex.split("stand_in.py --variants large --seeds 1-4 --jobs 3"))
     out, err = capsys.readouterr()
-    assert "All 4 runs are finished" in out and "--jobs is now 1" in err
+    assert "All 4 runs are finished" in out and "will be tried again" in err
     with pytest.raises(SystemExit, match=r"3 of 3 runs failed:\n.*lower --buffer-size"):
         sweep.main(shlex.split("stand_in.py --variants huge --seeds 1-3 --jobs 2"))
+    assert max(len(tries) for run, tries in starts().items() if "huge" in run) <= sweep_local.TRIES
+
+
+def test_a_run_that_fails_alone_or_after_saving_is_not_tried_again():
+    for flags in "--variants huge --jobs 1", "--variants broken --jobs 2":
+        with pytest.raises(SystemExit, match="2 of 2 runs failed"):
+            sweep.main(shlex.split(f"stand_in.py --seeds 1-2 {flags}"))
+    assert [len(tries) for tries in starts().values()] == [1] * 4
+
+
+@pytest.mark.slow
+def test_runs_that_are_refused_until_another_ends_all_finish():
+    """As MPS refuses new clients after one has faulted."""
+    Path("client.py").write_text(
+        "import pathlib, sys, time\n"
+        "if sys.argv[2] == '1':\n"
+        "    time.sleep(2)\n"
+        "    open('over', 'w')\n"
+        "open('over')\n"
+        "pathlib.Path(sys.argv[-1], 'results.json').write_text('[]')\n"
+    )
+    sweep.main(shlex.split("client.py --seeds 1-8 --jobs 2"))
+    assert len(list(Path("runs").rglob("results.json"))) == 8
+
+
+LEAKS = 'nanobind: leaked 2 types!\n - leaked type "ALE"\nnanobind: this is likely a bug.\n'
+TRACEBACK = 'Traceback (most recent call last):\n  File "x.py", line 1\n    f()\n'
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        ("error: resume with --run-dir job\n" + LEAKS, "error: resume with --run-dir job"),
+        (f"{TRACEBACK}x.BackendFailed: no\nSet TORCH_LOGS\n{LEAKS}", "x.BackendFailed: no"),
+        (f"error: no room\nException ignored in: f\n{TRACEBACK}EGLError: x\n", "error: no room"),
+        ("╭─ Bad flag ─╮\n│ no --x     │\n╰────────────╯\n", "Bad flag no --x"),
+        ("Aborting\n" + LEAKS, "Aborting"),
+    ],
+)
+def test_the_cause_is_the_runs_own_error(log, cause):
+    job = sweep.Job(Path("stand_in.py"), [], Path("job"))
+    job.folder.mkdir()
+    command = shlex.join(job.command())
+    (job.folder / "log.txt").write_text(f"{command}\nerror: an old one\n{command}\n{log}")
+    assert sweep_outcomes.cause(job) == cause
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("more", ["--games Pong", "--games Pong --seeds 2", "--games Alien"])
+def test_a_sweep_is_not_continued_with_another_default(more, finished, toy_world, checked_here):
+    flags = "--ssl vicreg --ssl-weight 1"
+    folder = "runs/sweep/spr_ssl_atari/vicreg/pong/seed1"
+    with suppress(SystemExit):
+        train("spr", flags, folder, signal_at(None if finished else 27))
+    command = shlex.split(f"spr_ssl_atari --variants vicreg {more} {SHORT['spr']} --dry-run")
+    with pytest.raises(SystemExit, match=rf"--ssl-weight was 1\.0, and .* 0\.01\n +{folder}"):
+        sweep.main(command)
+    sweep.main([*command, "--ssl-weight", "1", "--no-cuda"])
+
+
+def test_a_finished_sweep_refuses_another_pretrained_file(toy_world, checked_here):
+    def save_random_encoder():
+        torch.save(SCRIPTS["probe"].make_encoder("der", None)[0].state_dict(), "own.pt")
+
+    save_random_encoder()
+    train("probe", "--pretrained own.pt", "runs/sweep/linear_probe/default/pong/seed1")
+    flags = SHORT["probe"].replace("--env-id", "--games")
+    command = shlex.split(f"linear_probe {flags} --pretrained own.pt --dry-run")
+    sweep.main(command)
+    save_random_encoder()
+    with pytest.raises(SystemExit, match=r"the contents of own\.pt have changed"):
+        sweep.main(command)
+
+
+def test_a_grids_name_may_begin_with_a_dash(capsys, checked_here):
+    (command,) = dry_run("spr_ssl_atari --grid tau=1 --exp-name=-x", capsys)
+    assert tyro.cli(SCRIPTS["spr"].Args, args=command).exp_name == "-x,tau=1"
 
 
 def test_a_card_that_others_fill_fails_no_run(monkeypatch, capsys):

@@ -254,7 +254,7 @@ def test_flags_reach_the_replay_and_the_optimiser(name, spy):
         assert target.discounts.max() == 0.5**2
         assert set(target.returns.abs().tolist()) <= {1 - 0.5, 1, 1 + 0.5}  # rewards are 1 or -1
     assert updates[0].replay.capacity == 26
-    assert agent.optimizers[0].param_groups[0]["lr"] == 0.003
+    assert agent.optimizer.param_groups[0]["lr"] == 0.003
 
 
 def test_spr_moves_its_target_by_tau_after_each_update(spy):

@@ -218,7 +218,7 @@ def test_the_probe_is_scored_on_later_observations_alone(spy):
 def test_the_probes_rate_reaches_its_optimiser(spy):
     spy.skip_updates(probe)
     agent = spy.train("probe", "--learning-rate 0.25").agent
-    (group,) = agent.optimizers[0].param_groups
+    (group,) = agent.optimizer.param_groups
     assert (group["lr"], group["momentum"]) == (0.25, 0.9)
 
 

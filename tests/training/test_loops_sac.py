@@ -175,7 +175,7 @@ def test_flags_reach_the_replay_and_the_optimisers(spy):
     assert [(call.batch_size, call.steps) for call in batches] == [(7, 1), (5, 3)]
     assert batches[0].self.capacity == 17
     assert virtual[0].result.shape == (3, 4, 5, 1)
-    rates = [[group["lr"] for group in adam.param_groups] for adam in run.agent.optimizers]
+    rates = [[group["lr"] for group in adam.param_groups] for adam in sac.optimizers_of(run.agent)]
     assert rates == [[0.004], [0.004, 0.002], [0.004], [1e-4]]
 
 

@@ -92,7 +92,11 @@ def test_the_default_flags(name):
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_the_optimisers(name, toy_world):
     agent = SCRIPTS[name].Agent(parse(name), 2, CPU)
-    groups = [group for optimizer in agent.optimizers for group in optimizer.param_groups]
+    groups = [
+        group
+        for optimizer in SCRIPTS[name].optimizers_of(agent)
+        for group in optimizer.param_groups
+    ]
     for group, settings in zip(groups, OPTIMISERS[name], strict=True):
         assert {key: group[key] for key in settings} == settings
 
