@@ -763,7 +763,8 @@ def main(args: Args | None = None) -> None:
             add(*task.row)
 
         losses: dict[str, Tensor] = run.saved.get("losses", {})  # the latest of each
-        for step in run.steps(args.total_timesteps, agent, task=task, replay=replay, losses=losses):
+        state = {"task": task, "replay": replay, "losses": losses}  # for checkpoints
+        for step in run.steps(args.total_timesteps, agent, eval_every=args.eval_every, **state):
             # 1. At each control step, repeat the last action, or choose one and learn.
             if not task.wants_action():
                 action = task.actions[-1]
@@ -890,7 +891,8 @@ class Task:
         self.reset(0)
 
     def render(self, side: int) -> np.ndarray:
-        camera = 2 if self.args.env_id.startswith("quadruped") else 0  # the one that follows it
+        # In these tasks, camera 0 does not follow the body.
+        camera = 2 if self.args.env_id.startswith(("quadruped", "dog-fetch")) else 0
         return self.env.physics.render(side, side, camera_id=camera).copy()
 
     def frame(self) -> np.ndarray:
@@ -1256,7 +1258,9 @@ class Run:
         self.save(self.checkpoint, agent=agent, optimizers=optimizers_of(agent), **parts)
         self.saved_step = self.step
 
-    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+    def steps(
+        self, total: int, agent: Agent, eval_every: int | None = None, **parts: Any
+    ) -> Iterator[int]:
         """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in optimizers_of(agent) for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
@@ -1265,6 +1269,7 @@ class Run:
                 sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
 
         self.total = total
+        self.eval_every = eval_every
         self.bar = progress(range(self.step, total), "training", total=total, initial=self.step)
         timed_step = self.step
         timed_at = time.time()
@@ -1296,8 +1301,7 @@ class Run:
 
     def evaluates_at(self, step: int) -> bool:
         """Whether --eval-every asks for an evaluation. The final one comes after the loop."""
-        interval = getattr(self.args, "eval_every", None)
-        return interval is not None and step % interval == 0 and step < self.total
+        return self.eval_every is not None and step % self.eval_every == 0 and step < self.total
 
     def check(self, name: str, value: float) -> None:
         if not math.isfinite(value):

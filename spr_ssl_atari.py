@@ -16,6 +16,7 @@ Cagatan and Akgun, "Uncovering RL Integration in SSL Loss", https://arxiv.org/ab
     python spr_ssl_atari.py --ssl barlow --env-id PongNoFrameskip-v4
 
 Shapes: B batch, K jumps, T steps in the loss, N any number, A actions, Z atoms, D embedding width.
+A latent has C channels of H x W.
 
 The method runs from here to the end of main: settings, equations, networks, replay, Agent and the
 loop. After it come the environment, evaluation, diagnostics and what every script has.
@@ -461,20 +462,37 @@ def dueling(value: Tensor, advantage: Tensor) -> Tensor:
     return logits.log_softmax(dim=2)
 
 
+@contextmanager
+def in_eval_mode(network: nn.Module) -> Iterator[None]:
+    """For passes that must not change the network, as they would a batch norm that you add."""
+    was_training = network.training
+    network.eval()
+    yield
+    network.train(was_training)
+
+
+@torch.no_grad()
+def latent_shape(encoder: nn.Module) -> torch.Size:
+    """[C, H, W]. The other networks take their sizes from it, so another encoder is one edit."""
+    with in_eval_mode(encoder):
+        return encoder(torch.zeros(1, STACK, 84, 84)).shape[1:]
+
+
 class QNetwork(nn.Module):
     def __init__(self, actions: int) -> None:
         super().__init__()
         self.encoder = Encoder()
-        self.value = Stream(64 * 7 * 7, ATOMS)
-        self.advantage = Stream(64 * 7 * 7, actions * ATOMS)
+        self.latent_shape = latent_shape(self.encoder)
+        self.value = Stream(self.latent_shape.numel(), ATOMS)
+        self.advantage = Stream(self.latent_shape.numel(), actions * ATOMS)
 
-    def head(self, h: Tensor) -> Tensor:  # [B, 64, 7, 7] -> log-probabilities [B, A, Z]
+    def head(self, h: Tensor) -> Tensor:  # [B, C, H, W] -> log-probabilities [B, A, Z]
         x = h.flatten(1)
         # Keeps x, but divides its gradient by sqrt 2, as two streams add to it (Wang et al., 2016).
         x = x.detach().lerp(x, 0.5**0.5)
         return dueling(self.value(x), self.advantage(x))
 
-    def project(self, h: Tensor) -> Tensor:  # [N, 64, 7, 7] -> [N, D = 2 * HIDDEN]
+    def project(self, h: Tensor) -> Tensor:  # [N, C, H, W] -> [N, D = 2 * HIDDEN]
         """SPR's projection is the head's first layer, without noise."""
         x = h.flatten(1)
         return torch.cat([self.value.fc1.mean(x), self.advantage.fc1.mean(x)], dim=1)
@@ -484,15 +502,15 @@ class QNetwork(nn.Module):
 
 
 class TransitionModel(nn.Module):
-    def __init__(self, actions: int) -> None:
+    def __init__(self, channels: int, actions: int) -> None:
         super().__init__()
         self.one_hot = nn.Buffer(torch.eye(actions), persistent=False)
-        self.conv1 = nn.Conv2d(64 + actions, 64, kernel_size=3, padding=1)
-        self.bn = nn.BatchNorm2d(64, track_running_stats=False)
-        self.conv2 = nn.Conv2d(64, 64, kernel_size=3, padding=1)
+        self.conv1 = nn.Conv2d(channels + actions, channels, kernel_size=3, padding=1)
+        self.bn = nn.BatchNorm2d(channels, track_running_stats=False)
+        self.conv2 = nn.Conv2d(channels, channels, kernel_size=3, padding=1)
 
-    def forward(self, h: Tensor, action: Tensor) -> Tensor:  # [B, 64, 7, 7], [B] -> [B, 64, 7, 7]
-        planes = self.one_hot[action][..., None, None].expand(-1, -1, 7, 7)  # [B, A, 7, 7]
+    def forward(self, h: Tensor, action: Tensor) -> Tensor:  # [B, C, H, W], [B] -> h's shape
+        planes = self.one_hot[action][..., None, None].expand(-1, -1, *h.shape[2:])  # [B, A, H, W]
         x = torch.cat([h, planes.contiguous(memory_format=torch.channels_last)], dim=1)
         x = self.bn(self.conv1(x).relu_())
         return min_max(self.conv2(x).relu_())
@@ -662,7 +680,7 @@ class Agent(nn.Module):
 
         self.transition: nn.Module = nn.Identity()
         if args.jumps > 0 and args.variant.objective != "none":
-            self.transition = TransitionModel(actions)
+            self.transition = TransitionModel(self.online.latent_shape[0], actions)
         self.predictor: nn.Module = nn.Identity()
         if args.variant.objective in ("byol", "infonce"):
             self.predictor = nn.Linear(2 * HIDDEN, 2 * HIDDEN)
@@ -679,7 +697,8 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
         """uint8 [B, STACK, 84, 84] -> greedy actions [B]. In training, the last noise stays on."""
-        return greedy(self.online(obs / 255), self.atoms)
+        with in_eval_mode(self.online.encoder):
+            return greedy(self.online(obs / 255), self.atoms)
 
     def rl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each sample's cross-entropy and KL divergence to the n-step, double-Q target."""
@@ -696,7 +715,9 @@ class Agent(nn.Module):
         kl = (clipped * (clipped.log() - log_p.detach())).sum(dim=1).clamp(1e-6, 1e6)
         return cross_entropy, kl
 
-    def ssl_loss(self, h: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict) -> Tensor:
+    def ssl_loss(
+        self, h: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict, measure: bool
+    ) -> Tensor:
         """Figure 1: rolls the latent h forward and compares it with what really followed."""
         args = self.args
         variant = args.variant
@@ -719,6 +740,8 @@ class Agent(nn.Module):
         branch = self.target if args.stop_gradient else self.online  # Table 1
         observed = branch.project(branch.encoder(augment(replay, batch.stacks[steps])))
         observed = observed.unflatten(0, mask.shape)  # [T, B, D]
+        if measure:
+            logged |= embedding_metrics(predicted[-1], observed[-1])
 
         # 4. Compare them. A new objective gets its branch here, and may add to `logged`.
         if variant.objective == "byol":
@@ -735,14 +758,16 @@ class Agent(nn.Module):
             return sum_over_jumps(sigreg_loss(predicted, observed, mask, directions))
         raise ValueError(f"Agent.ssl_loss has no branch for the objective {variant.objective!r}")
 
-    def loss(self, replay: ReplayBuffer, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+    def loss(
+        self, replay: ReplayBuffer, batch: Batch, measure: bool = False
+    ) -> tuple[dict[str, Tensor], Tensor]:
         """The losses by name, and each sample's KL divergence. Both terms share one latent h."""
         h = self.online.encoder(augment(replay, batch.stacks[0]))
         cross_entropy, kl = self.rl_loss(h, replay, batch)
         rl = (batch.weights * cross_entropy).mean()
         losses = {"rl": rl, "total": rl}
         if self.args.variant.objective != "none":
-            losses["ssl"] = self.ssl_loss(h, replay, batch, logged=losses)
+            losses["ssl"] = self.ssl_loss(h, replay, batch, logged=losses, measure=measure)
             losses["total"] = rl + self.args.ssl_weight * losses["ssl"]
         return losses, kl
 
@@ -757,7 +782,7 @@ class Agent(nn.Module):
         losses["total"].backward()
         losses["grad_norm"] = nn.utils.clip_grad_norm_(self.online.parameters(), MAX_GRAD_NORM)
         for group in list(self.transition.parameters()), list(self.added.values()):
-            if group:  # the second is empty until you add a head
+            if any(x.grad is not None for x in group):  # your loss may use either, or neither
                 nn.utils.clip_grad_norm_(group, MAX_GRAD_NORM)
         self.optimizer.step()
 
@@ -777,7 +802,7 @@ class Agent(nn.Module):
 # Steps between measurements.
 LOG_EVERY = 100
 GRADIENTS_EVERY = 250
-DIAGNOSE_EVERY = 10_000  # as in Figures 4 to 6 of Cagatan and Akgun
+DIAGNOSE_EVERY = 10_000  # as in Figures 4 to 6 of Cagatan and Akgun; a short run gets ten
 
 
 def main(args: Args | None = None) -> None:
@@ -798,8 +823,10 @@ def main(args: Args | None = None) -> None:
 
         start = args.learning_starts
         random_actions = np.random.default_rng(args.seed).integers(agent.actions, size=start + 1)
+        diagnose_every = min(DIAGNOSE_EVERY, math.ceil(args.total_timesteps / 10))
         losses: dict[str, Tensor] = {}
-        for step in run.steps(args.total_timesteps, agent, game=game, replay=replay):
+        state = {"game": game, "replay": replay}  # what a checkpoint holds beside the agent
+        for step in run.steps(args.total_timesteps, agent, eval_every=args.eval_every, **state):
             # 1. Choose an action. The noisy layers do the exploring.
             if step <= start:  # at step `start`, the network is still untrained
                 action = int(random_actions[step])
@@ -825,8 +852,9 @@ def main(args: Args | None = None) -> None:
                 # fork_rng restores the random generators, so measuring does not change training.
                 with torch.random.fork_rng([device] if run.gpu else []):
                     run.log(gradients(beta))
-            if run.every(DIAGNOSE_EVERY):
-                run.log(diagnose(agent.online, replay, args.dormant_threshold))
+            if run.every(diagnose_every) and losses:
+                with in_eval_mode(agent.online):
+                    run.log(diagnose(agent.online, replay, args.dormant_threshold))
             if run.evaluates_at(run.step):
                 run.log({"eval/episodic_return": np.mean(evaluate(agent, args)["returns"])})
                 agent.train()
@@ -1023,9 +1051,11 @@ def replay_metrics(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
 
 
 def measure_gradients(agent: Agent, replay: ReplayBuffer, beta: Tensor) -> dict[str, Tensor]:
-    """The gradients' norms on a fresh batch, which is not learned from."""
-    losses, _ = agent.loss(replay, replay.batch(replay.draw(agent.args.batch_size), beta))
-    return gradient_norms(agent, losses)
+    """The gradients' norms and the embeddings' health, on a batch that is not learned from."""
+    batch = replay.batch(replay.draw(agent.args.batch_size), beta)
+    losses, _ = agent.loss(replay, batch, measure=True)
+    diagnostics = {tag: x for tag, x in losses.items() if tag.startswith("diagnostics/")}
+    return gradient_norms(agent, losses) | diagnostics
 
 
 def gradient_norms(agent: Agent, losses: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -1040,6 +1070,24 @@ def gradient_norms(agent: Agent, losses: dict[str, Tensor]) -> dict[str, Tensor]
             grads = torch.autograd.grad(term, encoder, retain_graph=True, materialize_grads=True)
             norms[tag] = nn.utils.get_total_norm(grads)
     return norms
+
+
+@torch.no_grad()
+def embedding_metrics(predicted: Tensor, observed: Tensor) -> dict[str, Tensor]:
+    """Of one jump's embeddings [B, D]. Unlike the losses, these mean the same for every --ssl."""
+    metrics = {"diagnostics/agreement": agreement(predicted, observed)}
+    for name, z in {"prediction": predicted, "target": observed}.items():
+        directions = F.normalize(z, dim=1)  # their spread is 0 if all are equal, and at most 1
+        metrics[f"diagnostics/{name}_spread"] = directions.var(dim=0, correction=0).sum().sqrt()
+    return metrics
+
+
+@torch.no_grad()
+def agreement(z_a: Tensor, z_b: Tensor) -> Tensor:
+    """The correlation of two batches [B, D]: 1 if they are equal, and 0 if they are unrelated."""
+    z_a = z_a - z_a.mean(dim=0)
+    z_b = z_b - z_b.mean(dim=0)
+    return F.cosine_similarity(z_a.flatten(), z_b.flatten(), dim=0)
 
 
 def srank(features: Tensor) -> Tensor:
@@ -1093,6 +1141,8 @@ def check_args(args: Args) -> None:
     require(args, "eval_episodes", "eval_every", "eval_max_frames", least=1)
     require(args, "batch_size", least=2)  # for batch statistics
     require(args, "learning_starts", "buffer_size", least=max(args.n_step, args.jumps) + STACK)
+    if args.variant.objective == "none" and args.ssl_weight:
+        raise ValueError("--ssl none has no loss for --ssl-weight to weigh")
     if args.total_timesteps <= args.learning_starts:
         raise ValueError("--total-timesteps must exceed --learning-starts, to learn anything")
 
@@ -1327,7 +1377,9 @@ class Run:
         self.save(self.checkpoint, agent=agent, optimizers=optimizers_of(agent), **parts)
         self.saved_step = self.step
 
-    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+    def steps(
+        self, total: int, agent: Agent, eval_every: int | None = None, **parts: Any
+    ) -> Iterator[int]:
         """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in optimizers_of(agent) for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
@@ -1336,6 +1388,7 @@ class Run:
                 sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
 
         self.total = total
+        self.eval_every = eval_every
         self.bar = progress(range(self.step, total), "training", total=total, initial=self.step)
         timed_step = self.step
         timed_at = time.time()
@@ -1367,8 +1420,7 @@ class Run:
 
     def evaluates_at(self, step: int) -> bool:
         """Whether --eval-every asks for an evaluation. The final one comes after the loop."""
-        interval = getattr(self.args, "eval_every", None)
-        return interval is not None and step % interval == 0 and step < self.total
+        return self.eval_every is not None and step % self.eval_every == 0 and step < self.total
 
     def check(self, name: str, value: float) -> None:
         if not math.isfinite(value):

@@ -1591,7 +1591,9 @@ class Run:
         self.save(self.checkpoint, agent=agent, optimizers=optimizers_of(agent), **parts)
         self.saved_step = self.step
 
-    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+    def steps(
+        self, total: int, agent: Agent, eval_every: int | None = None, **parts: Any
+    ) -> Iterator[int]:
         """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in optimizers_of(agent) for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
@@ -1600,6 +1602,7 @@ class Run:
                 sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
 
         self.total = total
+        self.eval_every = eval_every
         self.bar = progress(range(self.step, total), "training", total=total, initial=self.step)
         timed_step = self.step
         timed_at = time.time()
@@ -1631,8 +1634,7 @@ class Run:
 
     def evaluates_at(self, step: int) -> bool:
         """Whether --eval-every asks for an evaluation. The final one comes after the loop."""
-        interval = getattr(self.args, "eval_every", None)
-        return interval is not None and step % interval == 0 and step < self.total
+        return self.eval_every is not None and step % self.eval_every == 0 and step < self.total
 
     def check(self, name: str, value: float) -> None:
         if not math.isfinite(value):

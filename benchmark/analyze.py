@@ -42,6 +42,8 @@ class Args:
     """the encoders, each as FILE or FILE:KEY"""
     random: Annotated[list[str], NO_DEFAULT] = field(default_factory=list)
     """more random encoders, by their --encoder"""
+    script: Path | None = None
+    """your copy of SPR or BBF, if it has another encoder"""
     data: Path | None = None
     """a folder of games; without it, the frames are of random play"""
     env_id: str | None = None
@@ -97,7 +99,7 @@ def table_row(each: Analysis) -> dict[str, str]:
 def main(argv: list[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv, description=__doc__)
     try:
-        encoders = load_encoders(args.files, args.random, args.seed)
+        encoders = load_encoders(args.files, args.random, args.seed, args.script)
         frames = load_frames(args, max(map(frames_taken, encoders.values())))
     except ValueError as error:
         sys.exit(f"error: {error}".replace("with --key", "as FILE:KEY"))

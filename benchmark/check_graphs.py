@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 CPU = torch.device("cpu")
 SMALL = {"batch_size": 4, "ssl_batch_size": 4, "learning_starts": 30, "max_frames": 60}
+UPDATES = 6  # SAC has two kinds, which take turns
 FORBIDDEN = {  # a pattern for an operation's name, and why a graph cannot hold it
     "lift_fresh": "makes a tensor from Python values",
     "svd|eig|lstsq|pinv|matrix_exp|linalg_check_errors|cholesky(?!_ex)": "makes the GPU wait",
@@ -200,7 +201,7 @@ def main(argv: list[str] | None = None) -> None:
     small = [f"--{name.replace('_', '-')}={SMALL[name]}" for name in names]
     args = tyro.cli(script.Args, args=[*small, *flags])
     try:
-        run(script, args, SameEachTime, updates=6)  # SAC has two updates, which take turns
+        run(script, args, SameEachTime, UPDATES)
     except NotReplayable as error:
         fail(error, path)
     try:  # the update has just worked on the CPU, so an error here is the meta device's doing
@@ -209,6 +210,7 @@ def main(argv: list[str] | None = None) -> None:
     except (RuntimeError, TypeError) as error:
         fail(error, path, "it reads a tensor's values, or mixes in a tensor on the CPU: ")
     print(f"{own.script} keeps to the rules for a CUDA graph, as far as a CPU can tell.")
+    print(f"Only its first {UPDATES} updates were checked, so a change at a later step is unseen.")
 
 
 def fail(error: Exception, path: Path, meaning: str = "") -> None:

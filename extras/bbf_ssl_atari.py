@@ -17,7 +17,8 @@ The numbered equations are those of Cagatan and Akgun, https://arxiv.org/abs/241
 
     python extras/bbf_ssl_atari.py --agent bbf --ssl barlow --env-id PongNoFrameskip-v4
 
-Shapes: B batch, K jumps, T steps in the loss, A actions, Z atoms, C channels, D embedding width.
+Shapes: B batch, K jumps, T steps in the loss, A actions, Z atoms, D embedding width.
+A latent has C channels of H x W.
 
 The method runs from here to the end of main: settings, equations, networks, replay, Agent and the
 loop. After it come the environment, evaluation, diagnostics and what every script has.
@@ -116,7 +117,6 @@ TAU = 0.005  # how far the target network moves toward the online one after each
 
 NO_RESETS_AFTER = 100_000  # steps, less one interval in which to recover
 EXPLORING_STEPS = 2_001  # over which epsilon falls from 1 to 0, once
-LATENT_SIDE = 11  # of both encoders' output
 LATENT_EPS = 1e-5  # added to a latent's range
 PRIORITY_EPS = 1e-10  # added to a loss, and to a priority
 IMPORTANCE_EXPONENT = 0.5  # beta of prioritised replay, which stays fixed
@@ -531,10 +531,9 @@ class ImpalaEncoder(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.channels = 32 * width
         self.stage1 = ImpalaStage(STACK, 16 * width)
         self.stage2 = ImpalaStage(16 * width, 32 * width)
-        self.stage3 = ImpalaStage(32 * width, self.channels)
+        self.stage3 = ImpalaStage(32 * width, 32 * width)
 
     def forward(self, obs: Tensor) -> Tensor:  # [B, STACK, 84, 84] -> [B, C, 11, 11]
         return renormalise(self.stage3(self.stage2(self.stage1(obs))).relu())
@@ -545,10 +544,9 @@ class NatureEncoder(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.channels = 64 * width
         self.conv1 = nn.Conv2d(STACK, 32 * width, kernel_size=8, stride=4, padding=2)
         self.conv2 = nn.Conv2d(32 * width, 64 * width, kernel_size=4, stride=2)
-        self.conv3 = nn.Conv2d(64 * width, self.channels, kernel_size=3, padding=1)
+        self.conv3 = nn.Conv2d(64 * width, 64 * width, kernel_size=3, padding=1)
 
     def forward(self, obs: Tensor) -> Tensor:  # [B, STACK, 84, 84] -> [B, C, 11, 11]
         x = self.conv1(obs).relu_()
@@ -559,15 +557,32 @@ class NatureEncoder(nn.Module):
 ENCODERS: dict[str, Any] = {"impala": ImpalaEncoder, "nature": NatureEncoder}
 
 
+@contextmanager
+def in_eval_mode(network: nn.Module) -> Iterator[None]:
+    """For passes that must not change the network, as they would a batch norm that you add."""
+    was_training = network.training
+    network.eval()
+    yield
+    network.train(was_training)
+
+
+@torch.no_grad()
+def latent_shape(encoder: nn.Module) -> torch.Size:
+    """[C, H, W]. The other networks take their sizes from it, so another encoder is one edit."""
+    with in_eval_mode(encoder):
+        return encoder(torch.zeros(1, STACK, 84, 84)).shape[1:]
+
+
 class QNetwork(nn.Module):
     def __init__(self, encoder: str, width: int, hidden: int, actions: int) -> None:
         super().__init__()
         self.encoder = ENCODERS[encoder](width)
-        self.projection = nn.Linear(self.encoder.channels * LATENT_SIDE**2, hidden)
+        self.latent_shape = latent_shape(self.encoder)
+        self.projection = nn.Linear(self.latent_shape.numel(), hidden)
         self.value = nn.Linear(hidden, ATOMS)
         self.advantage = nn.Linear(hidden, actions * ATOMS)
 
-    def project(self, h: Tensor) -> Tensor:  # [N, C, 11, 11] -> [N, D]
+    def project(self, h: Tensor) -> Tensor:  # [N, C, H, W] -> [N, D]
         return self.projection(h.flatten(1))
 
     def head(self, embedding: Tensor) -> Tensor:  # [B, D] -> log-probabilities [B, A, Z]
@@ -592,8 +607,8 @@ class Transition(nn.Module):
         self.conv1 = nn.Conv2d(channels + actions, channels, kernel_size=3, padding=1)
         self.conv2 = nn.Conv2d(channels, channels, kernel_size=3, padding=1)
 
-    def forward(self, h: Tensor, action: Tensor) -> Tensor:  # [B, C, 11, 11], [B] -> h's shape
-        planes = self.one_hot[action][..., None, None].expand(-1, -1, LATENT_SIDE, LATENT_SIDE)
+    def forward(self, h: Tensor, action: Tensor) -> Tensor:  # [B, C, H, W], [B] -> h's shape
+        planes = self.one_hot[action][..., None, None].expand(-1, -1, *h.shape[2:])  # [B, A, H, W]
         x = torch.cat([h, planes.contiguous(memory_format=torch.channels_last)], dim=1)
         return renormalise(self.conv2(self.conv1(x).relu_()).relu_())
 
@@ -756,7 +771,7 @@ class Agent(nn.Module):
         self.online = QNetwork(AGENTS[args.agent].encoder, args.width, args.hidden, actions)
         self.transition: nn.Module = nn.Identity()
         if args.variant.objective != "none":
-            self.transition = Transition(self.online.encoder.channels, actions)
+            self.transition = Transition(self.online.latent_shape[0], actions)
         self.predictor: nn.Module = nn.Identity()
         if args.variant.objective in ("byol", "infonce"):
             self.predictor = nn.Linear(args.hidden, args.hidden)
@@ -780,7 +795,8 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
         """Greedy, by the target network: uint8 [B, STACK, 84, 84] -> [B]."""
-        return greedy(self.target(obs / 255), self.atoms)
+        with in_eval_mode(self.target):
+            return greedy(self.target(obs / 255), self.atoms)
 
     def rl_loss(self, embedding: Tensor, replay: ReplayBuffer, batch: Batch) -> Tensor:
         """Each sample's cross-entropy to the n-step, double-Q target."""
@@ -792,7 +808,9 @@ class Agent(nn.Module):
         log_p = of_action(self.online.head(embedding), batch.actions[0])
         return -(target * log_p).sum(dim=1)
 
-    def ssl_loss(self, z: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict) -> Tensor:
+    def ssl_loss(
+        self, z: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict, measure: bool
+    ) -> Tensor:
         """Compares the embeddings z [K + 1, B, D] of steps 0 .. K with what really followed."""
         args = self.args
         variant = args.variant
@@ -807,6 +825,8 @@ class Agent(nn.Module):
         predicted = self.predictor(z[first:])  # [T, B, D]
         observed = self.target.project(self.target.encoder(augment(replay, batch.stacks[first:])))
         observed = observed.unflatten(0, mask.shape)  # [T, B, D]
+        if measure:
+            logged |= embedding_metrics(predicted[-1], observed[-1])
 
         # 3. Compare them. A new objective gets its branch here, and may add to `logged`.
         if variant.objective == "byol":
@@ -823,7 +843,9 @@ class Agent(nn.Module):
             return sum_over_jumps(sigreg_loss(predicted, observed, mask, directions))
         raise ValueError(f"Agent.ssl_loss has no branch for the objective {variant.objective!r}")
 
-    def loss(self, replay: ReplayBuffer, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+    def loss(
+        self, replay: ReplayBuffer, batch: Batch, measure: bool = False
+    ) -> tuple[dict[str, Tensor], Tensor]:
         """The losses by name, and each sample's cross-entropy."""
         args = self.args
         predicts = args.variant.objective != "none"
@@ -840,7 +862,7 @@ class Agent(nn.Module):
         rl = (batch.weights * cross_entropy).mean()
         losses = {"rl": rl, "total": rl}
         if predicts:
-            losses["ssl"] = self.ssl_loss(embeddings, replay, batch, logged=losses)
+            losses["ssl"] = self.ssl_loss(embeddings, replay, batch, logged=losses, measure=measure)
             losses["total"] = rl + args.ssl_weight * losses["ssl"]
         return losses, cross_entropy.detach()
 
@@ -891,7 +913,7 @@ class Agent(nn.Module):
 # Steps between measurements.
 LOG_EVERY = 100
 GRADIENTS_EVERY = 250
-DIAGNOSE_EVERY = 10_000  # as in Figures 4 to 6 of Cagatan and Akgun
+DIAGNOSE_EVERY = 10_000  # as in Figures 4 to 6 of Cagatan and Akgun; a short run gets ten
 
 
 def main(args: Args | None = None) -> None:
@@ -917,8 +939,10 @@ def main(args: Args | None = None) -> None:
         rng = np.random.default_rng(args.seed)  # drawn in advance, so that runs resume
         coins = rng.random(total)
         random_actions = rng.integers(agent.actions, size=total)
+        diagnose_every = min(DIAGNOSE_EVERY, math.ceil(args.total_timesteps / 10))
         losses: dict[str, Tensor] = {}
-        for step in run.steps(total, agent, game=game, replay=replay):
+        state = {"game": game, "replay": replay}  # what a checkpoint holds beside the agent
+        for step in run.steps(total, agent, eval_every=args.eval_every, **state):
             # 1. Learn.
             if step > args.learning_starts:
                 for _ in range(args.replay_ratio // args.variant.batches):
@@ -947,8 +971,9 @@ def main(args: Args | None = None) -> None:
                 # fork_rng restores the random generators, so measuring does not change training.
                 with torch.random.fork_rng([device] if run.gpu else []):
                     run.log(gradients())
-            if run.every(DIAGNOSE_EVERY):
-                run.log(diagnose(agent.online, replay, args.dormant_threshold))
+            if run.every(diagnose_every) and losses:
+                with in_eval_mode(agent.online):
+                    run.log(diagnose(agent.online, replay, args.dormant_threshold))
             if run.evaluates_at(run.step):
                 run.log({"eval/episodic_return": np.mean(evaluate(agent, args)["returns"])})
                 agent.train()
@@ -1149,10 +1174,12 @@ def replay_metrics(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
 
 
 def measure_gradients(agent: Agent, replay: ReplayBuffer) -> dict[str, Tensor]:
-    """The gradients' norms on a fresh batch, which is not learned from."""
+    """The gradients' norms and the embeddings' health, on a batch that is not learned from."""
     n, gamma = agent.n_and_gamma()
-    losses, _ = agent.loss(replay, replay.batch(replay.draw(agent.args.batch_size), n, gamma))
-    return gradient_norms(agent, losses)
+    batch = replay.batch(replay.draw(agent.args.batch_size), n, gamma)
+    losses, _ = agent.loss(replay, batch, measure=True)
+    diagnostics = {tag: x for tag, x in losses.items() if tag.startswith("diagnostics/")}
+    return gradient_norms(agent, losses) | diagnostics
 
 
 def gradient_norms(agent: Agent, losses: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -1167,6 +1194,24 @@ def gradient_norms(agent: Agent, losses: dict[str, Tensor]) -> dict[str, Tensor]
             grads = torch.autograd.grad(term, encoder, retain_graph=True, materialize_grads=True)
             norms[tag] = nn.utils.get_total_norm(grads)
     return norms
+
+
+@torch.no_grad()
+def embedding_metrics(predicted: Tensor, observed: Tensor) -> dict[str, Tensor]:
+    """Of one jump's embeddings [B, D]. Unlike the losses, these mean the same for every --ssl."""
+    metrics = {"diagnostics/agreement": agreement(predicted, observed)}
+    for name, z in {"prediction": predicted, "target": observed}.items():
+        directions = F.normalize(z, dim=1)  # their spread is 0 if all are equal, and at most 1
+        metrics[f"diagnostics/{name}_spread"] = directions.var(dim=0, correction=0).sum().sqrt()
+    return metrics
+
+
+@torch.no_grad()
+def agreement(z_a: Tensor, z_b: Tensor) -> Tensor:
+    """The correlation of two batches [B, D]: 1 if they are equal, and 0 if they are unrelated."""
+    z_a = z_a - z_a.mean(dim=0)
+    z_b = z_b - z_b.mean(dim=0)
+    return F.cosine_similarity(z_a.flatten(), z_b.flatten(), dim=0)
 
 
 def srank(features: Tensor) -> Tensor:
@@ -1226,19 +1271,18 @@ def check_args(args: Args) -> None:
     require(args, "learning_starts", least=max(*args.n_steps, args.jumps))
     if args.replay_ratio % args.variant.batches:
         raise ValueError(f"--ssl {args.ssl} takes two batches at once; --replay-ratio must be even")
+    twins = {"naked-prio": "naked", "naked-non": "byol"}  # when every importance weight is 1
+    if args.ssl in twins and not args.prioritized:
+        raise ValueError(f"without --prioritized, --ssl {args.ssl} is just --ssl {twins[args.ssl]}")
     if args.early_bootstrap and args.n_step == 1:
         raise ValueError("--early-bootstrap with --n-step 1 would make a state its own target")
+    if args.variant.objective == "none" and args.ssl_weight:
+        raise ValueError("--ssl none has no loss for --ssl-weight to weigh")
     if args.total_timesteps <= args.learning_starts + 1:
         raise ValueError("--total-timesteps must exceed --learning-starts + 1, to learn anything")
 
 
 def warn_of_settings(args: Args, device: torch.device) -> None:
-    twins = {"naked-prio": "naked", "naked-non": "byol"}  # when every importance weight is 1
-    if args.ssl in twins and not args.prioritized:
-        print(
-            f"warning: without --prioritized, --ssl {args.ssl} is the same as {twins[args.ssl]}",
-            file=sys.stderr,
-        )
     if not reset_steps(args):
         print("warning: this run is too short for a reset; see --reset-interval", file=sys.stderr)
     if device.type == "cpu":
@@ -1475,7 +1519,9 @@ class Run:
         self.save(self.checkpoint, agent=agent, optimizers=optimizers_of(agent), **parts)
         self.saved_step = self.step
 
-    def steps(self, total: int, agent: Agent, **parts: Any) -> Iterator[int]:
+    def steps(
+        self, total: int, agent: Agent, eval_every: int | None = None, **parts: Any
+    ) -> Iterator[int]:
         """Yields each remaining step, from 0, and saves checkpoints. self.step counts from 1."""
         groups = [group for optimizer in optimizers_of(agent) for group in optimizer.param_groups]
         owned = {p for group in groups for p in group["params"]}
@@ -1484,6 +1530,7 @@ class Run:
                 sys.exit(f"error: no optimiser trains {name}; make it before self.to(device)")
 
         self.total = total
+        self.eval_every = eval_every
         self.bar = progress(range(self.step, total), "training", total=total, initial=self.step)
         timed_step = self.step
         timed_at = time.time()
@@ -1515,8 +1562,7 @@ class Run:
 
     def evaluates_at(self, step: int) -> bool:
         """Whether --eval-every asks for an evaluation. The final one comes after the loop."""
-        interval = getattr(self.args, "eval_every", None)
-        return interval is not None and step % interval == 0 and step < self.total
+        return self.eval_every is not None and step % self.eval_every == 0 and step < self.total
 
     def check(self, name: str, value: float) -> None:
         if not math.isfinite(value):

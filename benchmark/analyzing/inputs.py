@@ -4,10 +4,11 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from check_graphs import import_script
 from convert_encoder import find_encoder, load_foreign, named_tensors
 from torch import Tensor, nn
 
@@ -28,7 +29,18 @@ class Frames(NamedTuple):
 
 
 def frames_taken(encoder: nn.Module) -> int:
-    return spr.STACK if isinstance(encoder, (spr.Encoder, *bbf.ENCODERS.values())) else probe.STACK
+    """SPR's and BBF's encoders take one more than those of --pretrained."""
+    return getattr(encoder, "frames_taken", probe.STACK)
+
+
+def agents_encoder(script: Any, flags: dict[str, Any]) -> nn.Module:
+    """A new encoder, as SPR, BBF or a copy of either makes it."""
+    if "agent" in flags:
+        encoder = script.ENCODERS[script.AGENTS[flags["agent"]].encoder](flags["width"])
+    else:
+        encoder = script.Encoder()
+    encoder.frames_taken = script.STACK
+    return encoder
 
 
 def architecture(name: str, patch_size: int | None) -> tuple[str, Callable]:
@@ -37,8 +49,8 @@ def architecture(name: str, patch_size: int | None) -> tuple[str, Callable]:
     return label, lambda: probe.make_encoder(name, patch_size)[0]
 
 
-def read_encoder(path: Path, key: str | None) -> tuple[dict[str, Tensor], str, Callable]:
-    """A file's weights, and their architecture."""
+def read_encoder(path: Path, key: str | None, copy: Any) -> tuple[dict[str, Tensor], str, Callable]:
+    """A file's weights, and their architecture. `copy` is the user's copy of a script, if any."""
     saved = load_foreign(path)
     flags = saved["args"] if "script" in saved else {}
     if "dormant_threshold" not in flags:  # which only SPR and BBF have
@@ -47,13 +59,18 @@ def read_encoder(path: Path, key: str | None) -> tuple[dict[str, Tensor], str, C
     prefix = "weights.encoder." if "weights" in saved else "agent.online.encoder."  # a checkpoint's
     tensors = named_tensors(saved)
     weights = {name.removeprefix(prefix): x for name, x in tensors if name.startswith(prefix)}
-    if "agent" not in flags:
-        return weights, "spr", spr.Encoder
-    encoder = bbf.ENCODERS[bbf.AGENTS[flags["agent"]].encoder]
-    return weights, f"{flags['agent']}, width {flags['width']}", partial(encoder, flags["width"])
+    script = bbf if "agent" in flags else spr
+    label = f"{flags['agent']}, width {flags['width']}" if "agent" in flags else "spr"
+    if copy and saved["script"] == copy.SCRIPT:
+        script = copy
+        label += f" of {copy.SCRIPT}.py"
+    return weights, label, partial(agents_encoder, script, flags)
 
 
-def load_encoders(files: list[str], random: list[str], seed: int) -> dict[str, nn.Module]:
+def load_encoders(
+    files: list[str], random: list[str], seed: int, script: Path | None = None
+) -> dict[str, nn.Module]:
+    copy = import_script(script.expanduser().absolute()) if script else None
     encoders = {}
     makers = {}
     for given in files:
@@ -62,13 +79,14 @@ def load_encoders(files: list[str], random: list[str], seed: int) -> dict[str, n
         if not path.exists() and ":" in given:
             file, _, key = given.rpartition(":")
             path = Path(file).expanduser()
-        weights, label, make = read_encoder(path, key)
+        weights, label, make = read_encoder(path, key, copy)
         makers[label] = make
         encoders[given] = make()
         try:
             encoders[given].load_state_dict(weights)
         except RuntimeError:
-            raise ValueError(f"{path} is from a script with another encoder than {label}") from None
+            problem = f"{path} is from a script with another encoder than {label}"
+            raise ValueError(f"{problem}; give that script to --script") from None
     makers |= dict(architecture(name, None) for name in random or ([] if files else ["vit"]))
     for label, make in makers.items():
         torch.manual_seed(seed)

@@ -141,16 +141,18 @@ def in_order(files: list[Path], columns: list[list[Digits]]) -> list[Path]:
     return order
 
 
-def lost_between(files: list[Path]) -> str:
-    """The two neighbours of a single missing image, such as "2.png and 4.png"; else ""."""
+def gap_between(files: list[Path]) -> str:
+    """Unless a number in the names counts up evenly, two neighbours, as in "2.png and 4.png"."""
+    uneven = ""
     for column in zip(*(parse(file)[1] for file in files), strict=True):
         times = [Decimal(f"{whole}.{fraction}0") for whole, fraction in column]
         gaps = [b - a for a, b in itertools.pairwise(times)]
-        stride = min(gaps, default=Decimal(0))
-        if stride > 0 and [gap for gap in gaps if gap != stride] == [2 * stride]:
-            before = gaps.index(2 * stride)
-            return f"{files[before].name} and {files[before + 1].name}"
-    return ""
+        if len(set(gaps)) == 1 and gaps[0] > 0:
+            return ""
+        if any(gaps):
+            before = gaps.index(max(gaps))
+            uneven = f"{files[before].name} and {files[before + 1].name}"
+    return uneven
 
 
 def episodes_of(files: list[Path]) -> dict[str, list[Path]]:

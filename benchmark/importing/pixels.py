@@ -38,6 +38,12 @@ def axes_of(observations: np.ndarray) -> Axes:
     raise ValueError(f"its {shape[axis]} channels are neither colours nor frames in order of time")
 
 
+def is_colour(file: Path) -> bool:
+    with reading(file, "an array of frames"):
+        axes = axes_of(mapped(file))
+    return axes.channel_axis is not None and not axes.is_stack
+
+
 def as_frames(observations: np.ndarray, axes: Axes) -> np.ndarray:
     """[T, H, W] or RGB [T, H, W, 3]."""
     if axes.channel_axis is None:

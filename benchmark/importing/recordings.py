@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from importing.columns import attach_columns, field_of, read_column
-from importing.order import episodes_of, lost_between
+from importing.order import episodes_of, gap_between
 from importing.pixels import (
     array_frames,
     chunks,
     gif_frames,
     image_frames,
+    is_colour,
     shape_of,
     video_frames,
 )
@@ -67,6 +68,11 @@ def find_recordings(name: str, paths: list[Path]) -> Source:
         print(f"Reading {each.span or each.path}")
     if len(recordings) > SHOWN:
         print(f"and {len(recordings) - SHOWN:,} more recordings")
+    if coloured := [file for file in arrays if file not in copies and is_colour(file)]:
+        print(
+            f"Reading {len(coloured):,} arrays as RGB colour, such as {coloured[0]}. If its"
+            " channels are grey frames of several environments, save a file for each"
+        )
     attach_columns(recordings, {file for file in files if field_of(file)})
     fields = {field for each in recordings for field, _ in each.columns} - {"first", "last"}
     lengths = [each.length for each in recordings]
@@ -111,7 +117,7 @@ def image_recordings(folder: Path, images: list[Path]) -> list[Recording]:
         path = folder if len(episodes) == 1 else folder / name.strip("_- .")
         span = f"{files[0]} to {files[-1].name}"
         read = partial(image_frames, files)
-        recordings.append(Recording(path, read, len(files), [], span, lost_between(files)))
+        recordings.append(Recording(path, read, len(files), [], span, gap_between(files)))
     return recordings
 
 
@@ -132,11 +138,10 @@ def read_recordings(recordings: list[Recording]) -> Iterator[Row]:
         for (_, file), (_, column) in zip(recording.columns, columns, strict=True):
             if len(column) not in (length, length - 1):  # a final frame may have no action
                 sys.exit(f"error: {file} has {len(column)} values; {recording.path} has {length}")
-            if recording.lost_between and len(column) == length:  # it fits one more frame too
+            if recording.gap_between:
                 sys.exit(
-                    f"error: an image is missing between {recording.lost_between}, and {file} may"
-                    " have a value for it. Put the image back or, if none is lost, number the"
-                    " images without a gap"
+                    f"error: the images' numbers are uneven, as between {recording.gap_between}, so"
+                    f" a lost image could shift {file}. If none is lost, number them 0, 1, 2, ..."
                 )
         pairs = itertools.pairwise(itertools.chain(recording.frames(), [None]))
         for count, (frame, following) in enumerate(pairs):

@@ -39,7 +39,7 @@ class Recording(NamedTuple):
     length: int | None
     columns: list[tuple[str, Path]]  # files with a value for each frame, and their field of Row
     span: str = ""  # the first and last of its images
-    lost_between: str = ""  # the two neighbours of an image that is missing
+    gap_between: str = ""  # two images whose numbers leave room for a lost one
 
 
 @contextmanager

@@ -11,7 +11,8 @@ import pytest
 import torch
 import tyro
 from short_runs import parse, pretrain, probe, rainbow, signal_at, train
-from toys import write_array, write_data
+from spies import Spy
+from toys import policy, write_array, write_data
 
 CPU, PONG = torch.device("cpu"), Path("data/Pong")
 
@@ -174,6 +175,13 @@ def saved(folder, checkpoint):
         for field in rainbow.FIELDS
     )
     return [np.load(io.BytesIO(file)) for file in files]
+
+
+def test_the_final_policy_plays_with_sticky_actions(monkeypatch):
+    envs = Spy(monkeypatch).watch(rainbow, "make_env")
+    agent = policy(lambda obs: torch.zeros(1), actions=4)
+    assert len(list(rainbow.collect(agent, parse("rainbow", "--env-id Breakout"), steps=2))) == 2
+    assert envs[0].result.unwrapped.ale.getFloat("repeat_action_probability") == 0.25
 
 
 @pytest.mark.slow

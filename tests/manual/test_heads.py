@@ -32,7 +32,9 @@ def follow(edit):
             lines = example(start, indent=8).splitlines(keepends=True)
             return "".join(x for x in lines if "#" not in x or x.endswith(f"# {name.upper()}\n"))
 
-        branch = example("elif objective" if name == "sac" else "if variant", indent=8)
+        branch = example(
+            "elif objective" if name == "sac" else 'if variant.objective == "inv', indent=8
+        )
         return edit(
             name,
             ('    "none":  ', lines_for_the_script('"inverse"')),

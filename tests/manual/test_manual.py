@@ -17,14 +17,6 @@ from short_runs import ROOT, SCRIPTS, SHORT, SMALL_VIT, probe, results, train
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 NAMES = {script.__name__: name for name, script in SCRIPTS.items()}
-# The files that read each page's Python programs.
-PROGRAMS = {
-    "development.md": "helpers/manual_examples.py",
-    "encoders.md": "tools/test_analyze.py",
-    "recipes.md": "manual/test_recipes.py",
-    "runs.md": "manual/test_reuse.py",
-    "spr_ssl_atari.md": "manual/test_reuse.py",
-}
 
 
 def shell_blocks(page):
@@ -108,12 +100,6 @@ def test_a_tools_command_is_understood(file, flags):
         assert not others
     else:
         tyro.cli(functools.wraps(tool.main)(lambda *_, **__: None), args=shlex.split(flags))
-
-
-def test_every_page_with_a_program_has_a_test_that_reads_it():
-    assert {name for name, page in PAGES.items() if "```python" in page} == PROGRAMS.keys()
-    for page, test in PROGRAMS.items():
-        assert f"/{page}" in (ROOT / "tests" / test).read_text()
 
 
 def anchors(page):

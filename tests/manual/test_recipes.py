@@ -26,9 +26,14 @@ def test_coming_from_cleanrl():
 def test_your_own_environment(monkeypatch):
     for name in "game_name", "make_env", "make_eval_envs":  # so that they are put back
         monkeypatch.setattr(spr, name, getattr(spr, name))
+
+    def looks(agent, obs):
+        return (obs[:, -1, 0, -1] > 0).long()  # whether the right half is lit
+
+    monkeypatch.setattr(spr.Agent, "act", looks)
     exec(re.search(r"```python\n(.*?)```", PAGE, re.S)[1], {})
     (folder,) = Path("runs").glob("Pointing*")
-    assert [0 < score < 20 for score in results(folder)["returns"]] == [True, True]
+    assert results(folder)["returns"] == [20, 20]
 
 
 def test_training_further(toy_world):

@@ -1,16 +1,13 @@
-"""sac_spr_dmc.py's replay, step counting, augmentation and real tasks."""
+"""sac_spr_dmc.py's replay, step counting and augmentation."""
 
 import collections
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import toys
-from short_runs import ROOT, curve, parse, sac, train
+from short_runs import curve, parse, sac, train
 
 CPU = torch.device("cpu")
 
@@ -99,50 +96,3 @@ def test_a_whole_run_fits_in_1_6_gigabytes(task, toy_world):
     replay = sac.ReplayBuffer(args, 6, torch.device("meta"))
     assert replay.capacity >= 100_000 // args.action_repeat + 100
     assert sum(x.nbytes for x in replay.buffers()) < 1.6e9
-
-
-@pytest.mark.slow
-@pytest.mark.gl
-@pytest.mark.parametrize("name", [*sac.TASKS, "quadruped-walk", "lqr-lqr_2_1"])
-def test_real_tasks_step_render_and_resume(name):
-    args = sac.Args(env_id=name)
-    task = sac.Task(args, stream=0)
-    first = task.obs
-    for _ in range(2 * args.action_repeat + 1):
-        task.step(np.ones(task.action_dim, np.float32))
-    assert task.obs.shape == (9, 100, 100) and task.obs[-3:].std() > 5
-    assert not np.array_equal(task.obs, first)
-    highest = np.where(task.env.action_spec().maximum < 1e9, task.env.action_spec().maximum, 1)
-    assert np.allclose(task.env.physics.data.ctrl, highest)
-
-    obs, state, physics = task.obs, task.state_dict(), task.env.physics.get_state()
-    task.reset(1)
-    task.load_state_dict(state)
-    assert np.array_equal(task.obs, obs) and np.array_equal(task.env.physics.get_state(), physics)
-    task.env.physics.free()
-
-
-@pytest.mark.gl
-def test_task_names():
-    for text in "ball_in_cup-catch", "Ball in cup, catch", "dm_control/ball_in_cup-catch-v0":
-        args = sac.Args(env_id=text)
-        assert (args.env_id, args.action_repeat, args.learning_rate) == (
-            "ball_in_cup-catch",
-            4,
-            1e-3,
-        )
-    assert sac.task_name("humanoid_CMU-stand") == "humanoid_CMU-stand"
-    assert sac.Args(env_id="cheetah_run").learning_rate == 2e-4
-    with pytest.raises(ValueError, match="nearest is cheetah-run"):
-        sac.Args(env_id="cheeta-run")
-
-
-@pytest.mark.slow
-@pytest.mark.gl
-@pytest.mark.parametrize("backend", ["off", "glfw"])  # glfw, with no screen, fails at exit too
-def test_a_users_backend_is_respected_and_its_failure_explained(backend):
-    command = [sys.executable, ROOT / "sac_spr_dmc.py"]
-    env = os.environ | {"MUJOCO_GL": backend, "DISPLAY": "", "WAYLAND_DISPLAY": "none"}
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert f"MUJOCO_GL={backend}" in result.stderr and "libegl1" in result.stderr

@@ -228,6 +228,8 @@ def test_a_signal_does_not_wait_for_sacs_evaluation(monkeypatch):
         *((name, "--batch-size 0", "--batch-size must be") for name in SCRIPTS),
         ("spr", "--env-id Pnog", "nearest is Pong"),
         ("spr", "--gamma 1.5", "--gamma must be at least 0, at most 1"),
+        ("spr", "--ssl none --ssl-weight 1", "no loss for --ssl-weight"),
+        ("bbf", "--ssl none --ssl-weight 1", "no loss for --ssl-weight"),
         ("spr", "--seed -1", "--seed must be"),
         ("spr", "--ssl-weight inf", "--ssl-weight must be"),
         ("spr", "--total-timesteps 25", "must exceed --learning-starts"),

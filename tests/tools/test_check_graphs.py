@@ -1,5 +1,6 @@
 """benchmark/check_graphs.py, on copies of the scripts with a line added to their loss."""
 
+import re
 from pathlib import Path
 
 import check_graphs
@@ -39,8 +40,13 @@ def check(toy_world, monkeypatch):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_each_script_passes_and_leaves_no_run(name, check, capsys):
     check(name)
-    assert "mine.py keeps to the rules" in capsys.readouterr().out
+    assert re.search("mine.py keeps to the rules.*\n.*later step", capsys.readouterr().out)
     assert not Path("runs").exists()
+
+
+def test_a_loss_that_leaves_the_transition_model_unused_passes(check, capsys):
+    check("spr", "--ssl new", "h.square().mean()")
+    assert "keeps to the rules" in capsys.readouterr().out
 
 
 def test_what_reads_values_only_on_a_cpu_passes(check, capsys):

@@ -258,13 +258,29 @@ def test_a_lost_image_does_not_shift_the_actions(stride):
 
     Path(f"play/{stride * 3}.png").unlink()
     between = rf"{stride * 2}\.png and {stride * 4}\.png"
-    with pytest.raises(SystemExit, match=rf"missing between {between}.*actions\.npy"):
+    with pytest.raises(SystemExit, match=rf"as between {between}.*actions\.npy"):
         imported_episodes("play")
 
-    np.save("play/actions.npy", [0, 1, 2, 4, 5])  # too few to hold the lost image's action
-    imported_episodes("play")
-    with gzip.open("data/mine/action_0.gz") as file:
-        assert np.load(file)[3:].tolist() == [0, 1, 2, 4, 5, -1]
+
+@pytest.mark.parametrize("name", ["clock", "whole seconds", "nanoseconds", "counter and second"])
+def test_actions_go_with_times_only_beside_a_counter(name):
+    Path("play").mkdir()
+    (names,) = names_under(READ[name], np.random.default_rng(0), [12])
+    for t, file in enumerate(names):
+        Image.new("L", (84, 84), 40 + t).save(f"play/{file}")
+    np.save("play/actions.npy", range(11))
+    if name == "counter and second":
+        imported_episodes("play")
+    Path("play", names[7]).unlink()
+    with pytest.raises(SystemExit, match="a lost image could shift"):
+        imported_episodes("play")
+
+
+@pytest.mark.parametrize(("shape", "colour"), [((9, 3, 84, 84), True), ((9, 84, 84), False)])
+def test_an_array_that_is_read_as_colour_is_named(shape, colour, capsys):
+    np.save("obs.npy", np.random.default_rng(0).integers(1, 255, shape, np.uint8))
+    imported_episodes("obs.npy")
+    assert ("as RGB colour, such as obs.npy" in capsys.readouterr().out) == colour
 
 
 def test_a_column_that_is_passed_over_is_named(capsys):

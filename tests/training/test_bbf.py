@@ -24,8 +24,7 @@ class TinyEncoder(nn.Module):
 
     def __init__(self, width):
         super().__init__()
-        self.channels = 4 * width
-        self.conv = nn.Conv2d(bbf.STACK, self.channels, kernel_size=1)
+        self.conv = nn.Conv2d(bbf.STACK, 4 * width, kernel_size=1)
 
     def forward(self, obs):
         x = F.avg_pool2d(obs, kernel_size=14, stride=7)
@@ -224,12 +223,10 @@ def test_a_run_stopped_on_either_side_of_a_reset_resumes_exactly(spy):
 
 
 @pytest.mark.parametrize(("ssl", "twin"), [("naked-prio", "naked"), ("naked-non", "byol")])
-def test_variants_that_need_priorities_say_so(ssl, twin, spy, capsys):
-    weights = flatten(train("bbf", f"--ssl {ssl}").agent)
-    assert f"--ssl {ssl} is the same as {twin}" in capsys.readouterr().err
-    assert torch.equal(weights, flatten(train("bbf", f"--ssl {twin}", "twin").agent))
-    bbf.warn_of_settings(bbf.Args(ssl=ssl, prioritized=True), torch.device("cuda"))
-    assert "the same as" not in capsys.readouterr().err
+def test_variants_that_need_priorities_are_refused_without(ssl, twin):
+    with pytest.raises(ValueError, match=f"--ssl {ssl} is just --ssl {twin}"):
+        bbf.Args(ssl=ssl)
+    assert bbf.Args(ssl=ssl, prioritized=True).ssl == ssl
 
 
 # --- Evaluation, on the emulator ---

@@ -27,6 +27,27 @@ def test_each_is_the_norm_of_a_weighted_terms_gradient_at_the_encoder(name, monk
         assert curve(f"gradients/{term}") == [(35, pytest.approx(norm, rel=1e-4))]
 
 
+def test_the_last_jumps_embeddings_are_measured_and_cost_the_update_nothing(name, monkeypatch):
+    spy = Spy(monkeypatch)
+    losses = spy.watch(SCRIPTS[name], "barlow_loss")
+    measured = spy.watch(SCRIPTS[name], "embedding_metrics")
+    train(name, "--ssl barlow --batch-size 6")
+    (call,) = measured
+    assert torch.equal(call.predicted, losses[-1].z_a[-1])
+    assert torch.equal(call.observed, losses[-1].z_b[-1])
+    for tag, value in call.result.items():
+        assert curve(tag) == [(35, pytest.approx(float(value)))]
+
+
+def test_the_spread_runs_from_0_to_1_at_any_scale(name):
+    opposite = 50 * torch.tensor([[1.0, 0], [-3, 0]])
+    parallel = torch.tensor([[1.0, 1], [2, 2]])
+    metrics = SCRIPTS[name].embedding_metrics(opposite, parallel)
+    assert metrics["diagnostics/prediction_spread"] == pytest.approx(1)
+    assert metrics["diagnostics/target_spread"] == pytest.approx(0, abs=1e-6)
+    assert metrics["diagnostics/agreement"] == pytest.approx(-(0.5**0.5))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ssl", ["byol", "sigreg"])
 def test_measuring_changes_no_weight_and_no_random_number(name, ssl, monkeypatch):

@@ -62,6 +62,7 @@ def test_pretrainings_representations_and_embeddings():
     assert pretrain.diagnostics(losses, y, z, rank=True) == {
         "losses/total": 3,
         "diagnostics/balanced_accuracy": 0.5,
+        "diagnostics/collapsed": 0,
         "diagnostics/representation_std": 0.5,
         "diagnostics/representation_srank": 1,
         "diagnostics/embedding_std": pytest.approx((4 + 12**0.5) / 2),
@@ -97,20 +98,30 @@ def test_seconds_add_up_over_a_runs_starts_and_speed_leaves_out_the_pause(toy_wo
 
 
 @pytest.mark.parametrize("name", ["spr", "bbf"])
-def test_diagnostics_come_every_10_000_steps_and_at_the_end(name, toy_world, monkeypatch):
-    """The loop is shown only the steps that end a thousand, and takes no update."""
+@pytest.mark.parametrize(("total", "interval"), [(20_000, 2_000), (125_000, 10_000)])
+def test_diagnostics_come_ten_times_or_every_10_000_steps(
+    name, total, interval, toy_world, monkeypatch
+):
+    """The loop is shown only the steps that end a thousand."""
     script = SCRIPTS[name]
 
     def every_thousandth(run, total, *_, **__):
         run.total = total
+        run.eval_every = None
         for run.step in range(1000, total + 1, 1000):
-            yield 0
+            yield 30
 
     monkeypatch.setattr(script.Run, "steps", every_thousandth)
     monkeypatch.setattr(script.Run, "bar", mock.Mock(), raising=False)
+    monkeypatch.setattr(script.Agent, "update", lambda *_: {"losses/rl": 1})
+    for measurement in "replay_metrics", "measure_gradients":
+        monkeypatch.setattr(script, measurement, lambda *_: {})
     Spy(monkeypatch).watch(script, "diagnose", stub=lambda _: {"diagnostics/any": 1})
-    train(name, "--total-timesteps 25000")
-    assert [step for step, _ in curve("diagnostics/any")] == [10_000, 20_000, 25_000]
+    train(name, f"--total-timesteps {total}")
+    assert [step for step, _ in curve("diagnostics/any")] == [
+        *range(interval, total, interval),
+        total,
+    ]
 
 
 def test_the_probes_baselines():
