@@ -17,13 +17,22 @@ try:
     from reporting.formats import FORMATS, Markdown
     from reporting.games import WHOLE_RUN
     from reporting.inputs import read_paths
-    from reporting.methods import Method, keep_games, labelled, read_table
+    from reporting.methods import (
+        Method,
+        differing_in_case,
+        keep_games,
+        labelled,
+        mark_unknown_budgets,
+        read_table,
+    )
     from reporting.runs import check_versions
     from reporting.score_files import looks_normalised
+    from reporting.statistics import can_normalise
     from reporting.tables import (
         print_aggregates,
         print_correlation,
         print_improvements,
+        print_official_spread,
         print_probe_baselines,
         print_scores,
     )
@@ -88,7 +97,7 @@ def gather(args: Args) -> tuple[list[Method], list[str]]:
         else:
             notes.append(f"{folder} has not reached its first checkpoint, and is left out.")
     notes += [f"{x.name} has no run of {', '.join(x.unplayed)}." for x in methods if x.unplayed]
-    methods = [method for method in methods if method.scores]
+    methods = [method for method in methods if method.scores or (args.figures and method.runs)]
     for method in methods:
         if not method.runs and looks_normalised(method):
             notes.append(
@@ -108,6 +117,10 @@ def gather(args: Args) -> tuple[list[Method], list[str]]:
         found = {game for method in methods if not method.table for game in method.scores}
         if found and (absent := [game for game in games if game not in found]):
             notes.append(f"Of --games, there is no run of {', '.join(absent)}.")
+    mark_unknown_budgets(methods)
+    for note in differing_in_case(methods):
+        notes.append(note)
+        print(f"warning: {note}", file=sys.stderr)
     return methods, notes + check_versions(methods, args.pool_versions)
 
 
@@ -117,10 +130,13 @@ def print_rl(methods: list[Method], out: Markdown, to: Canvas | None, args: Args
     if with_band:
         print_on_track([method for method in methods if needs_band(method)], out)
     finished = [method for method in methods if method.finished]
-    games = print_scores(finished, out) if finished else []
+    common = print_scores(finished, out) if finished else []
+    print_official_spread(finished, out)
+    games = [game for game in common if can_normalise(game, methods[0].kind)]
     if games:
         estimates = print_aggregates(finished, games, out)
-        print_improvements(finished, games, out, to)
+    if common:
+        print_improvements(finished, common, out, to)
     if to:
         draw_all_curves(methods, to, with_band, args.tags, args.log)
     if to and games:
@@ -151,6 +167,8 @@ def main(argv: list[str] | None = None) -> None:
                 print_correlation(everything, out, to)
             else:
                 print_rl(methods, out, to, args)
+        if to and (methods := [x for x in everything if x.kind == "pretraining"]):
+            draw_all_curves(methods, to, with_band=False, tags=args.tags, log=args.log)
     except OSError as error:
         sys.exit(f"error: cannot write to {error.filename or 'stdout'} ({error.strerror})")
     out.notes(notes)

@@ -92,6 +92,12 @@ def printed(capsys):
 
 
 @pytest.fixture
+def small_intervals(monkeypatch):
+    """Has the report bootstrap so few runs that the result can be worked out on paper."""
+    monkeypatch.setattr("reporting.statistics.FEWEST_RUNS", 2)
+
+
+@pytest.fixture
 def figures(monkeypatch):
     """Each figure that the report saves, by name."""
     saved = {}

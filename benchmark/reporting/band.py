@@ -1,4 +1,8 @@
-"""Holds Atari runs against SPR's published spread at their own step, for report.py."""
+"""Holds short and unfinished Atari runs against the band, for report.py.
+
+The band is the spread of a JAX version of SPR at each step. It has another network and other
+exploration than the official SPR, whose runs have only final scores.
+"""
 
 import pickle
 from pathlib import Path
@@ -15,6 +19,7 @@ from reporting.methods import Method
 CURVES = PUBLISHED["spr_curves"]
 STEPS = CURVES["steps"]
 RECENT = 5_000  # steps whose training episodes stand for an unfinished run
+SIDES = "below", "inside", "above"
 
 
 class Band(NamedTuple):
@@ -44,6 +49,20 @@ def band_at(game: str, step: int) -> Band | None:
     return Band(*(round(float(np.interp(step, STEPS, scores)), 1) for scores in band))
 
 
+def official_spread(game: str) -> Band | None:
+    """That of the official SPR's final scores."""
+    table = PUBLISHED["tables"]["official"]
+    spreads = dict(zip(table["games"], table["ranges"]["SPR"], strict=True))
+    return Band(*spreads[game]) if game in spreads else None
+
+
+def misleads(game: str) -> bool:
+    """Whether the band ends with the official SPR's own median outside it."""
+    band = band_at(game, WHOLE_RUN)
+    official = official_spread(game)
+    return bool(band and official and band.side(official.median) != "inside")
+
+
 def draw_band(ax: Any, game: str, last_step: int = WHOLE_RUN) -> dict[str, Any]:
     """Draws it a little past the last step, to keep a short run legible. Returns the legend."""
     if (band := band_of(game)) is None:
@@ -52,7 +71,7 @@ def draw_band(ax: Any, game: str, last_step: int = WHOLE_RUN) -> dict[str, Any]:
     steps, low, middle, high = (values[:shown] for values in (STEPS, *band))
     area = ax.fill_between(steps, low, high, color="0.9", linewidth=0, zorder=0)
     (line,) = ax.plot(steps, middle, color="0.55", linewidth=1, zorder=1)
-    return {"SPR's published evaluations, 5% to 95%": area, "their median": line}
+    return {"JAX SPR": (area, line)}
 
 
 def under_way(folder: Path) -> Method | None:
@@ -87,9 +106,8 @@ def without_final_scores(methods: list[Method]) -> list[Method]:
 
 
 def needs_band(method: Method) -> bool:
-    """Whole runs with several seeds have intervals, and the official final scores, to go by."""
-    several_seeds = any(len(runs) > 1 for runs in method.runs.values())
-    return bool(method.runs) and not (several_seeds and method.steps == WHOLE_RUN)
+    """A whole run has the official final scores to go by."""
+    return bool(method.runs) and not (method.finished and method.steps == WHOLE_RUN)
 
 
 def print_on_track(methods: list[Method], out: Markdown) -> None:
@@ -100,6 +118,10 @@ def print_on_track(methods: list[Method], out: Markdown) -> None:
             name = f"{method.shown} on {game}, at {method.steps:,} steps"
             if any(run["args"].get("sticky_actions") for _, run in method.runs[game]):
                 notes.append(f"{name}, cannot be judged: the band is without sticky actions.")
+            elif misleads(game):
+                notes.append(
+                    f"{game} gets no verdict: the official SPR ends outside the band there."
+                )
             elif band := band_at(game, method.steps):
                 numbers = [Number(x, digits=1) for x in (median(scores), *band)]
                 rows.append((f"{name}: {band.side(median(scores))} the band", numbers))
@@ -112,10 +134,10 @@ def print_on_track(methods: list[Method], out: Markdown) -> None:
                 span = f"from {STEPS[0]:,} to {STEPS[-1]:,} steps of the 26 Atari 100k games"
                 notes.append(f"{name}, cannot be judged: the band runs {span}.")
     if rows:
-        caption = "Each game's median run beside SPR's published spread at the same step"
-        header = ["Run", "Score", "SPR's 5%", "SPR's median", "SPR's 95%"]
+        caption = "Each game's median run beside the band, the spread of a JAX SPR at the same step"
+        header = ["Run", "Score", "Band's 5%", "Band's median", "Band's 95%"]
         out.table("atari-band", caption, header, rows)
-        notes.append(f"The band is of {CURVES['source']}. One in ten of those runs is outside it.")
+        notes.append(f"The band is of {CURVES['source']}. It is a guide, and not the official SPR.")
     if rows and not all(method.finished for method in methods):
         notes.append(
             "An unfinished run's score is the mean of its training episodes in its last"

@@ -16,10 +16,20 @@ from reporting.methods import Method
 
 SHRINK = 0.88  # of all text, each time that something does not fit
 SMALLEST = 0.35  # of its first size
+COLUMN_INCHES = 5  # a narrower figure is for one column of a paper
+COLUMN_SCALE = 0.8  # of its text, at most
+LEGEND_SHARE = 0.3  # of the height of a figure whose size is given, at most
+COLOURS = [*map(colormaps["tab10"], range(10)), "black", "navy", "gold", "lightcoral"]
+MARKERS = "osD^vPX<>ph*d"  # one fewer, so that the pairs do not repeat when the colours do
 
 
 def colour(index: int) -> Any:
-    return colormaps["tab10"](index % 10)
+    return COLOURS[index % len(COLOURS)]
+
+
+def look(index: int) -> dict[str, Any]:
+    """A method's colour, and a marker that tells it apart in black and white too."""
+    return {"color": colour(index), "marker": MARKERS[index % len(MARKERS)]}
 
 
 def plain(text: str) -> str:
@@ -41,12 +51,30 @@ def panels(count: int, columns: int, size: tuple[float, float], **shared: Any) -
     return figure, axes[:count]
 
 
+def name_axes(figure: Figure, axes: Any, x: str, y: str) -> None:
+    """Once for all the panels."""
+    if len(axes) == 1:
+        axes[0].set(xlabel=x, ylabel=y)
+    else:
+        figure.supxlabel(x, fontsize="medium")
+        figure.supylabel(y, fontsize="medium")
+
+
 def legend_above(figure: Figure, entries: dict[str, Any], scale: float) -> Any:
     """In as many columns as the figure's width has room for."""
-    inches = scale * (0.8 + 0.075 * max(map(len, entries)))  # of a column
-    columns = max(int(figure.get_figwidth() / inches), 1)
-    style = {"ncols": columns, "frameon": False, "fontsize": 10 * scale}
-    return figure.legend(entries.values(), entries, loc="outside upper center", **style)
+    style = {"frameon": False, "fontsize": 9 * scale, "handlelength": 1.5, "columnspacing": 1}
+    style |= {"handletextpad": 0.4, "labelspacing": 0.3, "loc": "outside upper center"}
+    for rows in range(1, len(entries) + 1):
+        columns = math.ceil(len(entries) / rows)
+        legend = figure.legend(entries.values(), entries, ncols=columns, **style)
+        if columns == 1 or legend.get_window_extent().width < 0.97 * figure.bbox.width:
+            break
+        legend.remove()
+    return legend
+
+
+def is_too_tall(legend: Any, figure: Figure) -> bool:
+    return bool(legend) and legend.get_window_extent().height > LEGEND_SHARE * figure.bbox.height
 
 
 def crowded_axes(figure: Figure) -> list[Axis]:
@@ -96,8 +124,15 @@ class Canvas(NamedTuple):
         if box and not self.size:  # the legend must not take its room from the panels
             inches = box.get_window_extent().height / figure.dpi
             figure.set_figheight(figure.get_figheight() + inches)
-        while not fits(figure) or crowded_axes(figure):
-            thin_ticks(crowded_axes(figure))
+        largest = COLUMN_SCALE if self.size and self.size[0] < COLUMN_INCHES else 1
+        while (
+            scale > largest
+            or not fits(figure)
+            or crowded_axes(figure)
+            or (self.size and is_too_tall(box, figure))
+        ):
+            if scale <= largest:
+                thin_ticks(crowded_axes(figure))
             scale *= SHRINK
             if scale < SMALLEST:
                 fix = "raise --size, or give fewer --games or shorter --labels"

@@ -31,7 +31,7 @@ COLUMNS = {
     "cost": rf"({RUN}\d+)?(wall|train|training)?(hours?|minutes?|seconds?|duration)"
     "|(wall|train|training|run)time|fps|sps|(episode)?length|n?evalepisodes",
     "evaluation steps": "evaltimesteps",  # alone, it could be the step of the evaluation
-    "remark": "time|random|human|notes?|comments?",
+    "remark": "time|random|human|notes?|comments?|remarks?",
     "row number": r"(unnamed\d+|index)?",
 }
 # What a cell of an ignored column may hold: a number or a mark for none, and words but no budget.
@@ -141,7 +141,7 @@ def check_runs(header: list[str], rows: list[list[str]]) -> None:
             raise ValueError(f"the row {row} names no {blank[0]}")
     repeated = len(set(runs)) < len(runs)
     for i in named(header, "remark", "budget", "cost") if repeated else named(header, "remark"):
-        if len({row[i] for row in rows}) > 1:
+        if len({row[i] for row in rows if row[i] or repeated}) > 1:  # a seed may have no note
             if i in named(header, "budget"):
                 raise ValueError(curves(header[i]))
             raise ValueError(

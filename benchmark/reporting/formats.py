@@ -27,13 +27,14 @@ class Number(NamedTuple):
 Row = tuple[str, list[Number]]
 
 
-def with_best(numbers: list[Number], lowest: bool = False) -> list[Number]:
-    """Marks the best of two or more, and any that print the same."""
-    shown = [float(each.part("value")) for each in numbers if each.part("value")]
+def with_best(numbers: list[Number], ranked: list[bool], lowest: bool = False) -> list[Number]:
+    """Marks the best of the ranked ones, and any that print the same, unless all of them tie."""
+    texts = [each.part("value") if ok else "" for each, ok in zip(numbers, ranked, strict=True)]
+    shown = {text for text in texts if text}
     if len(shown) < 2:
         return numbers
-    best = min(shown) if lowest else max(shown)
-    return [each._replace(best=float(each.part("value") or "nan") == best) for each in numbers]
+    best = min(shown, key=float) if lowest else max(shown, key=float)
+    return [each._replace(best=text == best) for each, text in zip(numbers, texts, strict=True)]
 
 
 def one_line(text: object) -> str:

@@ -26,7 +26,6 @@ ATARI = {rom.title().replace("_", "") for rom in get_all_rom_ids()} | RANDOM_AND
 NAMES = {spelling(name): name for name in [*sorted(ATARI), *RANDOM_AND_HUMAN, *TASKS]}
 NAMES["montezumasrevenge"] = "MontezumaRevenge"
 NAMES["upanddown"] = "UpNDown"
-NAMES["reachduplo"] = "reach_duplo"  # not of the suite, but DrQ-v2's files have it among the rest
 
 
 def game_of(text: str) -> str:

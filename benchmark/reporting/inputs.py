@@ -67,9 +67,12 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
 
 
 def name_apart(pooled: list[Method], outside: list[tuple[Path, Method]]) -> None:
-    """Where names are alike, runs gain their length, and files their path."""
+    """Where names are alike, runs gain their length, and pretraining and files their path."""
     uses = Counter((method.kind, method.name) for method in pooled)
     for method in pooled:
+        if uses[method.kind, method.name] > 1 and method.kind == "pretraining":
+            (((file, _),),) = method.runs.values()
+            method.name = f"{method.name} ({file.parent})"
         if uses[method.kind, method.name] > 1 and method.steps != WHOLE_RUN:
             method.name = f"{method.name} ({method.steps:,} steps)"
     uses = Counter((method.kind, method.name) for method in pooled + [x for _, x in outside])
@@ -116,5 +119,9 @@ def read_paths(paths: list[Path], excluded: Sequence[Path] = ()) -> tuple[list[M
             sys.exit(f"error: cannot read {file}: {error}")
 
     pooled = list(methods.values())
+    own_tasks = {task for method in pooled if method.kind == "dmc" for task in method.scores}
+    for _, method in outside:  # a file of the user's own environments goes with their runs
+        if method.scores.keys() & own_tasks:
+            method.kind = "dmc"
     name_apart(pooled, outside)
     return pooled + [method for _, method in outside], sorted(unfinished & kept)

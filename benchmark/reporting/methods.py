@@ -14,7 +14,7 @@ from reporting.games import ATARI, PUBLISHED, SETS, TASKS, WHOLE_RUN, game_of, i
 @dataclass
 class Method:
     name: str
-    kind: str  # atari, dmc or probe
+    kind: str  # atari, dmc, probe or pretraining
     scores: dict[str, list[float]] = field(default_factory=dict)  # by game, one for each run
     runs: dict[str, list[tuple[Path, dict]]] = field(default_factory=dict)  # results.json files
     table: dict[str, Any] | None = None  # the paper's, whose "runs" are one mean for each game
@@ -23,6 +23,7 @@ class Method:
     settings: dict[tuple, tuple[Any, Path]] = field(default_factory=dict)  # and who had each first
     steps: int = WHOLE_RUN  # that each run has taken
     steps_known: bool = True  # a file of scores may not say
+    unranked: bool = False  # its budget is unknown, and another method's is known
     unplayed: list[str] = field(default_factory=list)  # games that its file lists with no score
     unfinished_seed: int | None = None  # set if it stands for one run that is under way
 
@@ -33,6 +34,8 @@ class Method:
     @property
     def shown(self) -> str:
         name = self.label or self.name
+        if self.unranked:
+            name += " (budget unknown)"
         return name if self.finished else f"{name}, seed {self.unfinished_seed}, unfinished"
 
     @property
@@ -101,6 +104,21 @@ def keep_games(methods: list[Method], texts: list[str]) -> list[str]:
         method.scores = {game: x for game, x in method.scores.items() if game in games}
         method.runs = {game: x for game, x in method.runs.items() if game in games}
     return games
+
+
+def mark_unknown_budgets(methods: list[Method]) -> None:
+    with_budgets = {method.kind for method in methods if method.steps_known}
+    for method in methods:
+        method.unranked = method.kind in with_budgets and not method.steps_known
+
+
+def differing_in_case(methods: list[Method]) -> list[str]:
+    """A note on each set of names such as SPR and spr, which may be one method."""
+    spellings: dict[tuple, set[str]] = {}
+    for method in methods:
+        spellings.setdefault((method.kind, method.name.casefold()), set()).add(method.name)
+    alike = [" and ".join(sorted(names)) for names in spellings.values() if len(names) > 1]
+    return [f"{names} differ only in case, and count as separate methods." for names in alike]
 
 
 def labelled(methods: list[Method], texts: list[str], notes: list[str] | None) -> list[Method]:

@@ -51,7 +51,9 @@ def add_run(methods: dict[tuple, Method], path: Path, run: dict[str, Any]) -> No
     if run["format"] != 1:
         raise ValueError(f"it has format {run['format']}, and needs a newer report.py")
     if "f1" not in run and "returns" not in run:
-        return  # pretraining has no score
+        runs = {run["env_id"]: [(path, run)]}  # it has curves but no score, and is never pooled
+        methods["pretraining", path] = Method(run["exp_name"], "pretraining", runs=runs)
+        return
     kind = kind_of(run)
     name = run["exp_name"]
     steps = run["args"].get("total_timesteps", WHOLE_RUN)

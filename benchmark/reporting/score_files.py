@@ -13,6 +13,11 @@ from reporting.games import ATARI, NAMES, RANDOM_AND_HUMAN, WHOLE_RUN, game_of, 
 from reporting.methods import Method, numbers
 
 SUFFIXES = (".json", ".csv", ".tsv")
+# A name with one of these words is a summary or a budget, and not a game of the user's own.
+NOT_A_GAME = (
+    r"(mean|median|average|avg|iqm|gap|total|sum|overall|aggregate|all|hns|normali[sz]ed|superhuman"
+    r"|std|sd|sem|min|max|score|seed|epoch|frame|(time)?step|\d+[km])s?"
+)
 
 
 def read_file(path: Path) -> dict[str, Scores]:
@@ -40,10 +45,16 @@ def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def is_no_game(text: str) -> bool:
+    words = re.findall(r"[^\W_]+", text.lower())
+    is_summary = any(re.fullmatch(NOT_A_GAME, word) for word in words)
+    return game_of(text) not in NAMES.values() and (is_summary or not words)
+
+
 def read_scores(path: Path, contents: dict[str, Any]) -> Method:
     """A {game: [score per run]} file."""
-    if unknown := [text for text in contents if game_of(text) not in NAMES.values()]:
-        problem = f"no Atari game or DMControl task is called {', '.join(map(repr, unknown[:20]))}"
+    if wrong := [text for text in contents if is_no_game(text)]:
+        problem = f"no game or task is called {', '.join(map(repr, wrong[:20]))}"
         raise ValueError(f"{problem}; correct the name, or remove its scores. {WANTED}")
     scores: dict[str, list[float]] = {}
     for text, values in contents.items():
@@ -59,8 +70,8 @@ def read_scores(path: Path, contents: dict[str, Any]) -> Method:
     games = sorted(ATARI & scores.keys())
     if tasks and games:
         raise ValueError(f"{tasks[0]} is a DMControl task and {games[0]} is not; split the file")
-    if not tasks and not games:
-        raise ValueError(f"it names no Atari game or DMControl task. {WANTED}")
+    if not scores:
+        raise ValueError(f"it names no game or task. {WANTED}")
     played = {game: runs for game, runs in scores.items() if runs}
     unplayed = [game for game in scores if game not in played]
     name = path.name.removesuffix(".gz").rsplit(".", 1)[0]

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from reporting.games import PUBLISHED, RANDOM_AND_HUMAN
+from reporting.games import PUBLISHED, RANDOM_AND_HUMAN, is_task
 from reporting.methods import Method
 
 AGGREGATES = ("Mean", "Median", "IQM", "Optimality gap")
+FEWEST_RUNS = 10  # of a method, in all. A bootstrap of fewer gives far too narrow an interval
 ATARI_100K = PUBLISHED["tables"]["spr-3"]["games"]
 
 
@@ -28,6 +29,14 @@ def normalised(method: Method, games: list[str]) -> list[np.ndarray]:
     """Human-normalised for Atari, and out of 1000 for DMControl."""
     ends = RANDOM_AND_HUMAN if method.kind == "atari" else dict.fromkeys(games, (0, 1000))
     return [(np.sort(method.scores[g]) - ends[g][0]) / (ends[g][1] - ends[g][0]) for g in games]
+
+
+def raw(method: Method, games: list[str]) -> list[np.ndarray]:
+    return [np.sort(method.scores[game]) for game in games]
+
+
+def can_normalise(game: str, kind: str) -> bool:
+    return game in RANDOM_AND_HUMAN if kind == "atari" else is_task(game)
 
 
 def interquartile_mean(*games: np.ndarray) -> np.ndarray:
@@ -62,10 +71,15 @@ def profile(thresholds: np.ndarray, *games: np.ndarray) -> np.ndarray:
     return np.mean([np.greater.outer(x, thresholds).mean(-2).T for x in games], 0)
 
 
-def estimate(statistic: Callable[..., np.ndarray], games: list[np.ndarray]) -> Estimate:
-    """With a 95% interval from resampling each game's runs, if every game has two or more."""
+def has_interval(games: list[np.ndarray]) -> bool:
+    return min(map(len, games)) >= 2 and sum(map(len, games)) >= FEWEST_RUNS
+
+
+def estimate(statistic: Callable[..., np.ndarray], *methods: list[np.ndarray]) -> Estimate:
+    """With a 95% interval from resampling each game's runs, if each method has enough of them."""
+    games = [runs for method in methods for runs in method]
     value = statistic(*games)
-    if min(map(len, games)) < 2:
+    if not all(map(has_interval, methods)):
         return Estimate(value, value * np.nan, value * np.nan)
     interval = stats.bootstrap(
         games,

@@ -1,21 +1,20 @@
-"""The report's tables of scores, aggregates and comparisons, and the notes under them."""
+"""The report's tables of scores, aggregates and comparisons."""
 
 import itertools
-import sys
-from collections.abc import Iterable
+from collections import Counter
 from statistics import fmean, median, stdev
-from typing import Any
 
 import numpy as np
 from scipy import stats
 from tqdm import tqdm
 
+from reporting.band import SIDES, Band
 from reporting.canvas import Canvas
 from reporting.figures import draw_correlation, draw_improvements
 from reporting.formats import Markdown, Number, with_best
-from reporting.games import RANDOM_AND_HUMAN, WHOLE_RUN, is_task
+from reporting.games import RANDOM_AND_HUMAN, WHOLE_RUN
 from reporting.methods import Method
-from reporting.runs import PROTOCOL
+from reporting.notes import on_scores
 from reporting.statistics import (
     AGGREGATES,
     ATARI_100K,
@@ -24,8 +23,11 @@ from reporting.statistics import (
     estimate,
     improvement,
     normalised,
+    raw,
     summarise,
 )
+
+ALL_PAIRS_UP_TO = 8  # methods. The pairs, and their time, grow with the square of that
 
 
 def game_score(method: Method, game: str) -> Number:
@@ -47,46 +49,66 @@ def print_scores(methods: list[Method], out: Markdown) -> list[str]:
     own = [method for method in listed if not method.table]
     games = sorted({game for method in own or listed for game in method.scores}) or ATARI_100K
     common = [game for game in games if all(game in method.scores for method in listed)]
-    rows = [(game, with_best([game_score(method, game) for method in listed])) for game in games]
+    ranked = [not method.unranked for method in listed]
+    rows = [(game, with_best([game_score(x, game) for x in listed], ranked)) for game in games]
     if methods[0].kind == "probe" and len(common) > 1:
         means = [Number(mean_score(method, common)) for method in listed]
-        rows.append((f"Mean of {len(common)}", with_best(means)))
+        rows.append((f"Mean of {len(common)}", with_best(means, ranked)))
     if listed:
         caption = "Each game's mean score, with its standard deviation over seeds"
         header = ["Game", *(method.shown for method in listed)]
         out.table(f"{methods[0].kind}-scores", caption, header, rows)
 
-    notes = [note for method in methods for note in describe(method, games)]
-    notes += [unusual_runs(x, y) for x, y in itertools.product(own, listed) if y.ranges]
-    notes += unlike(methods)
-    if methods[0].kind == "atari" and (unknown := sorted(set(common) - set(RANDOM_AND_HUMAN))):
-        notes.append(f"No human score is listed for {', '.join(unknown)}.")
-        common = [game for game in common if game not in unknown]
-    if methods[0].kind == "dmc" and (unknown := [x for x in common if not is_task(x)]):
-        notes.append(f"{', '.join(unknown)}: not of the control suite, and so not aggregated.")
-        common = [game for game in common if game not in unknown]
-    if not common:
-        notes.append("No game can be aggregated for all these methods.")
-    out.notes(notes)
+    out.notes(on_scores(methods, games, common))
     return common
+
+
+def print_official_spread(methods: list[Method], out: Markdown) -> None:
+    """Judges whole runs by the official runs of their own agent, or else of those asked for."""
+    officials = [method for method in methods if method.ranges]
+    rows = []
+    notes = []
+    for method in (x for x in methods if not x.table and x.steps == WHOLE_RUN and not x.unranked):
+        is_bbf = "bbf" in method.name.lower() or any(
+            run["args"].get("agent") == "bbf" for run in method.all_runs
+        )
+        alike = [x for x in officials if x.name.startswith("BBF") == is_bbf]
+        for official in alike or officials:
+            spreads = {g: Band(*x) for g, x in official.ranges.items() if g in method.scores}
+            sides = Counter(spreads[g].side(x) for g in spreads for x in method.scores[g])
+            name = f"{method.shown} beside {official.shown}"
+            if spreads:
+                rows.append((name, [Number(sides[side], digits=0) for side in SIDES]))
+            for side in "below", "above":
+                if games := [
+                    g for g in spreads if spreads[g].side(median(method.scores[g])) == side
+                ]:
+                    notes.append(f"{name}: its median is {side} them in {', '.join(games)}.")
+    if rows:
+        caption = "How many runs are inside the middle 90% of the official runs of their game"
+        out.table("atari-official", caption, ["Runs of", *map(str.title, SIDES)], rows)
+        out.notes(notes)
 
 
 def print_aggregates(methods: list[Method], games: list[str], out: Markdown) -> list[Estimate]:
     progress = tqdm(methods, "bootstrapping", unit="method", leave=False, delay=2)
     estimates = [summarise(method, games) for method in progress]
+    ranked = [not method.unranked for method in methods]
     columns = {}
     for k, name in enumerate(AGGREGATES):
         numbers = [Number(value[k], low[k], high[k]) for value, low, high in estimates]
-        columns[name] = with_best(numbers, lowest=name == "Optimality gap")
+        columns[name] = with_best(numbers, ranked, lowest=name == "Optimality gap")
     scores = "Returns out of 1,000"
     if methods[0].kind == "atari":
         scores = "Human-normalised scores"
         counts = [Number(above_human(method, games), digits=0) for method in methods]
-        columns["Above human"] = with_best(counts)
+        columns["Above human"] = with_best(counts, ranked)
     rows = [(x.shown, [column[i] for column in columns.values()]) for i, x in enumerate(methods)]
     noun = "game" if methods[0].kind == "atari" else "task"
     common = f"the {len(games)} {noun}s" if len(games) > 1 else f"the one {noun}"
-    caption = f"{scores} on {common} that all methods have, with 95% confidence intervals"
+    caption = f"{scores} on {common} that all methods have"
+    if any(np.isfinite(each.low).any() for each in estimates):
+        caption += ", with 95% confidence intervals"
     out.table(f"{methods[0].kind}-aggregates", caption, ["Method", *columns], rows)
     return estimates
 
@@ -96,16 +118,20 @@ def print_improvements(
 ) -> None:
     own = [method for method in methods if not method.table]
     pairs = list(itertools.combinations(own, 2))  # those with the first method come first
+    if len(own) > ALL_PAIRS_UP_TO:
+        pairs = pairs[: len(own) - 1]
     chances = []
     rows = []
     for x, y in tqdm(pairs, "comparing", unit="pair", leave=False, delay=2):
-        chances.append(estimate(improvement, normalised(x, games) + normalised(y, games)))
+        chances.append(estimate(improvement, raw(x, games), raw(y, games)))
         value, low, high = map(float, chances[-1])
         rows.append((f"{x.shown} over {y.shown}", [Number(value, low, high)]))
     if rows:
         caption = "The chance that one method's run beats another's on a random game"
         header = ["Runs of", "Probability of improvement"]
         out.table(f"{own[0].kind}-improvement", caption, header, rows)
+        if len(own) > ALL_PAIRS_UP_TO:
+            out.notes(["Only the first method is compared with the others; --labels chooses it."])
         if to:
             draw_improvements(own, chances[: len(own) - 1], to)
 
@@ -147,69 +173,3 @@ def print_correlation(methods: list[Method], out: Markdown, to: Canvas | None) -
         out.notes(
             ["No correlation: it needs three encoders with a probe and an agent on one game."]
         )
-
-
-def describe(method: Method, games: list[str]) -> Iterable[str]:
-    """Its source or its seeds, the games that it lacks, and how it departs from the papers."""
-    name = method.shown
-    counts = {game: len(x) for game, x in method.scores.items()}
-    if counts and (missing := [game for game in games if game not in counts]):
-        yield f"{name} has no {', '.join(missing)}."
-    if table := method.table:
-        marked = name if method.label else f"Marked ({table.get('mark', 'paper')})"
-        yield f"{marked}: {table['source']}. {table.get('note', '')}".strip()
-        return
-    most = max(counts.values())
-    if fewer := [f"{game} has {n}" for game, n in sorted(counts.items()) if n < most]:
-        yield f"{name} has uneven seeds: {most} a game, but {', '.join(fewer)}."
-    elif most == 1:
-        yield f"{name}: one seed a game, so no intervals."
-    else:
-        yield f"{name}: {most} seeds a game."
-    runs = method.all_runs
-    for key in "total_timesteps", "train_size":
-        if runs and (size := runs[0]["args"].get(key, 100_000)) != 100_000:
-            yield f"{name} has --{key.replace('_', '-')} {size}; the papers have 100000."
-    if capped := sum(run.get("capped_episodes", 0) for run in runs):
-        yield f"{name} had {capped} evaluation episodes cut off at the frame cap."
-
-
-def unlike(methods: list[Method]) -> list[str]:
-    """Warns of what makes these methods' scores unfit to be ranked."""
-    conditions: dict[str, dict[str, str]] = {}  # each one's value for each method that states it
-    for method in methods:
-        stated: dict[str, Any] = {"budget": f"{method.steps:,} steps"} if method.steps_known else {}
-        runs = method.all_runs
-        if method.kind == "atari" and (runs or method.table):
-            stated |= PROTOCOL | (runs[0].get("protocol", {}) if runs else {})
-        if method.kind == "probe" and (runs or method.table):
-            stated["standardisation"] = method.standardized
-        for name, value in stated.items():
-            conditions.setdefault(name, {})[method.shown] = str(value)
-    notes = []
-    for name, values in conditions.items():
-        if len(set(values.values())) > 1:
-            each = "; ".join(f"{method}: {value}" for method, value in values.items())
-            what = "budget" if name == "budget" else f"protocol's {name}"
-            notes.append(f"These scores are not comparable, as the {what} differs ({each}).")
-            print(f"warning: {notes[-1]}", file=sys.stderr)
-    return notes
-
-
-def unusual_runs(method: Method, official: Method) -> str:
-    """One in ten of the official agent's own runs falls outside these bounds."""
-    if method.steps != WHOLE_RUN:
-        return f"{method.shown} is not judged by the official final scores."
-    within = []
-    outside: dict[str, list[str]] = {"below": [], "above": []}
-    for game, (low, _, high) in official.ranges.items():
-        if scores := method.scores.get(game):
-            within += [low <= score <= high for score in scores]
-            if not low <= median(scores) <= high:
-                outside["below" if median(scores) < low else "above"].append(game)
-    note = f"{method.shown} has {sum(within)} of {len(within)} runs"
-    note += f" in the middle 90% of {official.shown}"
-    for side, games in outside.items():
-        if games:
-            note += f"; its median is {side} that in {', '.join(games)}"
-    return f"{note}."

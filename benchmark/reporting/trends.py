@@ -11,24 +11,27 @@ import numpy as np
 from matplotlib import ticker
 from tqdm import tqdm
 
-from reporting.band import draw_band
-from reporting.canvas import Canvas, colour, label, panels, plain
+from reporting.band import draw_band, needs_band, official_spread
+from reporting.canvas import Canvas, colour, label, look, name_axes, panels, plain
 from reporting.curves import read_events, smoothed
-from reporting.figures import SCORE
 from reporting.methods import Method
 from reporting.statistics import estimate, interquartile_mean, normalised
 
 EVALUATIONS = "eval/episodic_return"
-STEPS = {"atari": "Agent steps", "dmc": "Control steps"}
+STEPS = {"atari": "Agent steps", "dmc": "Control steps", "pretraining": "Updates"}
 LAYERS = ("encoder", "value", "advantage", "hidden")
 DIAGNOSTICS = [f"{x}_{y}" for x in ("srank", "dormant") for y in LAYERS]
+DIAGNOSTICS += ["agreement", "prediction_spread", "representation_std"]
 
 EPISODES = 10  # that a training curve is averaged over
 AXES = {
-    "charts/episodic_return": f"Training return, {EPISODES}-episode mean",
+    "charts/episodic_return": "Training return",
     "eval/episodic_return": "Evaluation return",
-    **{f"diagnostics/srank_{layer}": f"Rank (srank): {layer}" for layer in LAYERS},
-    **{f"diagnostics/dormant_{layer}": f"Share of dormant units: {layer}" for layer in LAYERS},
+    "diagnostics/agreement": "Agreement",
+    "diagnostics/prediction_spread": "Spread of the predictions",
+    "diagnostics/representation_std": "Spread of the features",
+    **{f"diagnostics/srank_{layer}": f"Rank: {layer} layer" for layer in LAYERS},
+    **{f"diagnostics/dormant_{layer}": f"Dormant: {layer} layer" for layer in LAYERS},
 }
 
 
@@ -64,21 +67,27 @@ def check_choices(methods: list[Method], tags: list[str], against: str | None) -
 
 
 def on_one_grid(curves: list[np.ndarray], most: int = 25) -> tuple[np.ndarray, np.ndarray]:
-    """Runs end their episodes at different steps: average them in bins, then interpolate."""
+    """Runs end their episodes at different steps: average them in bins, then interpolate.
+
+    A run is NaN before its first point, and after its last.
+    """
+    ends: dict = {"left": np.nan, "right": np.nan}
     grid = np.unique(np.concatenate([steps for steps, _ in curves]))
     if len(grid) <= most:
-        return grid, np.array([np.interp(grid, *curve) for curve in curves])
+        return grid, np.array([np.interp(grid, *curve, **ends) for curve in curves])
     edges = np.linspace(0, grid[-1], most + 1)
     grid = (edges[:-1] + edges[1:]) / 2
     rows = []
     for steps, values in curves:
         counts, sums = (np.histogram(steps, edges, weights=w)[0] for w in (None, values))
-        rows.append(np.interp(grid, grid[counts > 0], sums[counts > 0] / counts[counts > 0]))
+        means = sums[counts > 0] / counts[counts > 0]
+        rows.append(np.interp(grid, grid[counts > 0], means, **ends))
     return grid, np.array(rows)
 
 
 def use_log_scale(ax: Any, axis: str, values: np.ndarray) -> None:
     """A plain logarithmic axis would hide a 0, so with one the axis is linear close to it."""
+    values = values[np.isfinite(values)]
     set_scale = getattr(ax, f"set_{axis}scale")
     if values.min() > 0:
         set_scale("log")
@@ -89,13 +98,32 @@ def use_log_scale(ax: Any, axis: str, values: np.ndarray) -> None:
 
 
 def draw_against_band(ax: Any, methods: list[Method], game: str) -> dict[str, Any]:
-    """SPR's spread is of evaluations, so each finished run's is marked. Returns the legend."""
-    legend = draw_band(ax, game, max(method.steps for method in methods if game in method.runs))
-    for i, method in enumerate(methods):
-        if method.finished and game in method.runs:
-            scores = method.scores[game]
-            style = {"color": colour(i), "edgecolor": "black", "marker": "*", "s": 110, "zorder": 3}
-            legend["final evaluation"] = ax.scatter([method.steps] * len(scores), scores, **style)
+    """The band, unless all runs are whole; then each method's final scores, in a column of its own.
+
+    Whole runs stand beside the official SPR's final scores. Returns the legend.
+    """
+    playing = [method for method in methods if game in method.runs]
+    last_step = max(method.steps for method in playing)
+    legend = draw_band(ax, game, last_step) if any(map(needs_band, playing)) else {}
+    official = official_spread(game) if not all(map(needs_band, playing)) else None
+    finished = [i for i, method in enumerate(methods) if method.finished and game in method.runs]
+    if not finished:
+        return legend
+
+    columns = ax.inset_axes((1.02, 0, min(0.04 * (len(finished) + 2), 0.3), 1), sharey=ax)
+    for place, i in enumerate(finished):
+        scores = methods[i].scores[game]
+        side_by_side = place + np.linspace(-0.4, 0.4, len(scores) + 2)[1:-1]
+        columns.plot(side_by_side, scores, linestyle="", markersize=4.5, **look(i))
+    if official:
+        errors = [[official.median - official.low], [official.high - official.median]]
+        style = {"color": "0.4", "marker": "_", "capsize": 2, "linestyle": ""}
+        legend["official SPR"] = columns.errorbar(len(finished), official.median, errors, **style)
+    columns.set(xlim=(-1, len(finished) + bool(official)), xticks=[], xlabel="Final")
+    columns.tick_params(left=False, labelleft=False)
+    columns.spines[["top", "right", "left"]].set_visible(False)
+    columns.set_facecolor("0.96")
+    columns.grid(alpha=0.25)
     return legend
 
 
@@ -119,33 +147,24 @@ def draw_curves(
     figure, axes = panels(len(lines), min(len(lines), 3 if len(lines) < 10 else 5), size)
     legend = {}
     band_legend: dict[str, Any] = {}
-    banded = False
-    binned = False
     for ax, game in zip(axes, sorted(lines), strict=True):
         for i, runs_curves in lines[game].items():
             grid, values = on_one_grid(runs_curves)
-            binned |= len(grid) < len(np.unique(np.concatenate([x[0] for x in runs_curves])))
-            (legend[label(methods[i])],) = ax.plot(
-                grid, values.mean(0), ".-", color=colour(i), ms=3
-            )
+            present = np.ma.masked_invalid(values)  # the runs that have reached each step
+            mean = present.mean(axis=0).filled(np.nan)
+            style = look(i) | {"markersize": 3.5, "markevery": math.ceil(len(grid) / 12)}
+            (legend[label(methods[i])],) = ax.plot(grid, mean, linewidth=1.3, **style)
             if len(values) > 1:
-                banded = True
-                error = values.std(0, ddof=1) / math.sqrt(len(values))
-                band = values.mean(0) - error, values.mean(0) + error
-                ax.fill_between(grid, *band, color=colour(i), alpha=0.2, linewidth=0)
+                error = present.std(axis=0, ddof=1) / np.sqrt(present.count(axis=0).clip(min=1))
+                error = error.filled(np.nan)
+                ax.fill_between(grid, mean - error, mean + error, color=colour(i), alpha=0.15, lw=0)
         if with_band and tag.endswith("episodic_return"):
             band_legend |= draw_against_band(ax, methods, game)
         if log:
             use_log_scale(ax, "y", np.concatenate([line.get_ydata() for line in ax.lines]))
         ax.set(title=plain(game), xlim=(0, None))
         ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    steps = STEPS[methods[0].kind]
-    if binned:
-        steps += ", averaged in 25 bins"
-    if banded:
-        steps += "; bands: one standard error"
-    figure.supxlabel(steps, fontsize="medium")
-    figure.supylabel(AXES.get(tag, plain(tag)), fontsize="medium")
+    name_axes(figure, axes, STEPS[methods[0].kind], AXES.get(tag, plain(tag)))
     to.save(figure, name, legend | band_legend)
 
 
@@ -170,8 +189,8 @@ def draw_iqm(ax: Any, xs: Any, points: list[Method], games: list[str], index: in
     estimates = [estimate(interquartile_mean, normalised(point, games)) for point in points]
     value, low, high = np.transpose(estimates)
     ax.fill_between(xs, low, high, color=colour(index), alpha=0.2, linewidth=0)
-    ax.set_ylabel(f"IQM of {SCORE[points[0].kind].lower()}")
-    return ax.plot(xs, value, "o-", color=colour(index), markersize=3)[0]
+    ax.set_ylabel("IQM of normalised score")
+    return ax.plot(xs, value, markersize=4, **look(index))[0]
 
 
 def draw_iqm_by_step(methods: list[Method], games: list[str], to: Canvas) -> None:

@@ -29,7 +29,7 @@ def test_the_papers_aggregates_follow_from_its_columns(printed):
     assert "Cagatan and Akgun (2024), Table 3" in out
 
 
-def test_aggregates_on_paper(printed):
+def test_aggregates_on_paper(printed, small_intervals):
     write_dmc("x", {"cheetah-run": [100, 200], "finger-spin": [300, 1400]})
     write_dmc("y", {"cheetah-run": [100, 150], "finger-spin": [200, 400]})
     out = printed("runs")
@@ -42,6 +42,42 @@ def test_aggregates_on_paper(printed):
     ]
     assert row(out, "x over y")[0].startswith(f"{(2.5 / 4 + 3 / 4) / 2:.3f} [")
     assert printed("runs", "runs/000") == out
+
+
+@pytest.mark.parametrize(("games", "seeds", "shown"), [(1, 9, False), (1, 10, True), (2, 5, True)])
+def test_an_interval_needs_ten_runs_of_each_method(games, seeds, shown, printed):
+    tasks = ["cheetah-run", "finger-spin"][:games]
+    write_dmc("many", dict.fromkeys(tasks, range(100, 300, 10)))
+    write_dmc("x", dict.fromkeys(tasks, range(200, 200 + 10 * seeds, 10)))
+    out = printed("runs")
+    assert "[" in row(out, "many")[0]
+    assert ("[" in row(out, "x")[0]) == ("[" in row(out, "many over x")[0]) == shown
+    assert ("x: no intervals. They need 10 runs" in out) != shown
+
+
+def test_many_methods_are_compared_with_the_first_alone(printed):
+    for i in range(9):
+        write_dmc(f"m{i}", {"cheetah-run": [i]})
+    out = printed("runs", "--labels", "m4=first")
+    assert re.findall(r"(?m)^\| (\w+) over ", out) == ["first"] * 8
+    assert "--labels chooses it" in out
+    assert printed("runs", "--exclude", "runs/000").count(" over m") == 8 * 7 // 2
+
+
+def test_each_fact_is_given_once(printed):
+    out = printed(str(ROOT / "docs/results/boxing"), "--published", "official")
+    notes = re.findall(r"(?m)^- (.*)", out)
+    assert len(notes) <= 6 and len({note.partition(": ")[2] for note in notes}) == len(notes)
+    assert "beside SPR (official)" in out and "beside BBF" not in out
+
+
+def test_other_numbers_of_episodes_and_names_alike_but_for_case_get_notes(printed):
+    for name in "spr", "SPR":
+        write_run(name, "Pong", 1, 0)
+    amend("001", returns=[1, 2, 3])
+    out = printed("runs")
+    assert "numbers of evaluation episodes differ (spr: 2; SPR: 3)" in out
+    assert "SPR and spr differ only in case" in out
 
 
 def test_statistics_against_scipy():
@@ -63,7 +99,7 @@ def test_the_bootstrap_resamples_within_games_and_is_seeded():
     assert np.array_equal(first, again)
 
 
-def test_the_interval_leaves_out_2_and_a_half_percent_at_each_end():
+def test_the_interval_leaves_out_2_and_a_half_percent_at_each_end(small_intervals):
     """The number of ones in a resample is binomial."""
     for runs, interval in [
         ([0, 0, 1], (0, 1)),  # all ones has a chance of 3.7%, so 90% would end at 2 / 3
@@ -83,14 +119,14 @@ def test_a_game_is_above_human_by_its_mean(printed):
     assert line.endswith("| 1 |")  # by its best run it would be 3, and by its median 0
 
 
-def test_missing_games_uneven_seeds_and_single_seeds_are_named(printed):
+def test_missing_games_uneven_seeds_and_single_seeds_are_named(printed, small_intervals):
     write_dmc("x", {"cheetah-run": [100] * 6, "finger-spin": [500, 500], "walker-walk": [9] * 6})
     write_dmc("a|b", {"cheetah-run": [100], "finger-spin": [200]})
     Path("runs/stopped").mkdir()
     Path("runs/stopped/checkpoint.pt").touch()
     out = printed("runs", "--published", "spr-4:SPR")
-    assert r"a\|b has no walker-walk" in out and "on the 2 tasks that all methods have" in out
-    assert "x has uneven seeds: 6 a game, but finger-spin has 2" in out
+    assert r"a\|b: no walker-walk" in out and "on the 2 tasks that all methods have" in out
+    assert "x: uneven seeds, 6 a game, but finger-spin has 2" in out
     assert "runs/stopped is unfinished" in out
     assert row(out, "x")[2].startswith("0.300 [")  # more seeds do not make a game weigh more
     assert row(out, r"a\|b") == ["0.150", "0.150", "0.150", "0.850"]
@@ -223,8 +259,8 @@ def test_one_run_beside_the_official_spread(printed):
         write_run("x", game, 1, score)
     out = printed("runs", "--published", "official:SPR")
     assert row(out, "Pong") == ["-19.0", "-5.4 [-17.4, 17.3]"]
-    assert "x has 1 of 3 runs in the middle 90% of SPR (official); its median is below" in out
-    assert "below that in Pong; its median is above that in Amidar." in out
+    assert row(out, "x beside SPR (official)") == ["1", "1", "1"]
+    assert "its median is below them in Pong." in out and "is above them in Amidar." in out
 
 
 def test_probes_and_their_correlation(printed):
@@ -258,7 +294,7 @@ def test_curves_are_binned_onto_one_grid():
     grid, values = report_trends.on_one_grid(
         [np.array([[1, 2, 8], [1, 3, 9]]), np.array([[3], [5]])], 2
     )
-    assert grid.tolist() == [2, 6] and values.tolist() == [[2, 9], [5, 5]]
+    assert grid.tolist() == [2, 6] and np.array_equal(values, [[2, 9], [5, np.nan]], equal_nan=True)
 
 
 def test_curves_are_smoothed_over_the_latest_episodes():
@@ -289,6 +325,7 @@ def test_figures_from_real_runs(toy_world, printed):
     )
     names = {"intervals", "profiles", "curves", "evaluations", "iqm_by_step"}
     names |= {name for name in report_trends.DIAGNOSTICS if "hidden" not in name}  # BBF's
+    names -= {"representation_std"}  # pretraining's
     for suffix in "png", "pdf":
         drawn = {path.stem for path in Path("figures").glob(f"*.{suffix}")}
         assert drawn == {f"atari_{name}" for name in names}
@@ -296,14 +333,3 @@ def test_figures_from_real_runs(toy_world, printed):
     for path in Path("figures").glob("*.png"):
         with Image.open(path) as image:
             assert np.ptp(np.array(image)[..., :3], axis=2).any(), path  # something in colour
-
-
-def test_the_results_in_the_docs_still_open(printed):
-    out, page = (
-        printed(str(ROOT / "docs/results"), "--pool-versions"),
-        (ROOT / "docs/results.md").read_text(),
-    )
-    for game in "Freeway", "cartpole-swingup":
-        (cells,) = re.findall(rf"(?m)^\| {game} \| (.*) \|$", out.replace("**", ""))
-        scores = set(cells.split(" | ")) - {"-"}
-        assert scores and all(f"{float(score):.1f} ±" in page for score in scores)

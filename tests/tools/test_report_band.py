@@ -1,11 +1,14 @@
 """With --published official, a run is judged by SPR's spread at its own step."""
 
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from made_up_runs import row, write_run
 from reporting import band as report_band
+from reporting.games import PUBLISHED
 from short_runs import ROOT, curve, signal_at, train
 from torch.utils.tensorboard import SummaryWriter
 
@@ -51,8 +54,25 @@ def test_two_lengths_of_one_name_are_kept_apart(printed):
     write_run("x", "Pong", 1, 0, total_timesteps=100_000)
     out = printed("runs", *OFFICIAL)
     assert row(out, "Pong")[:2] == ["-20.0", "0.0"]
-    assert "x has 1 of 1 runs in the middle 90% of SPR" in out
-    assert "x (20,000 steps) has 0 of 1" not in out
+    assert row(out, "x beside SPR (official)") == ["0", "1", "0"]
+    assert "x (20,000 steps) beside" not in out and "at 100,000 steps" not in out
+
+
+def test_whole_runs_at_the_official_median_are_all_inside(printed):
+    games = PUBLISHED["tables"]["official"]["games"]
+    for game in games:
+        write_run("x", game, 1, report_band.official_spread(game).median)
+    out = printed("runs", *OFFICIAL)
+    assert row(out, "x beside SPR (official)") == ["0", "26", "0"] and "band" not in out
+
+
+def test_no_verdict_where_the_band_ends_away_from_the_official_spr(printed):
+    for game in PUBLISHED["tables"]["official"]["games"]:
+        write_run("x", game, 1, 0, total_timesteps=20_000)
+    out = printed("runs", *OFFICIAL)
+    unjudged = ["Assault", "CrazyClimber", "DemonAttack", "Freeway", "Qbert"]
+    assert re.findall(r"(\w+) gets no verdict", out) == unjudged
+    assert out.count(" the band |") == 26 - len(unjudged)
 
 
 def test_an_unfinished_run_is_judged_by_its_latest_games(toy_world, printed, monkeypatch):
@@ -104,15 +124,19 @@ def test_a_run_before_its_first_checkpoint_is_called_that(printed):
         printed("run")
 
 
-def test_the_docs_pong_run_is_drawn_inside_its_band(printed, figures):
-    out = printed(str(ROOT / "docs/results/spr-barlow-Pong"), *OFFICIAL, "--figures", "figures")
-    name = "spr-barlow on Pong, at 100,000 steps: inside the band"
-    assert row(out, name) == ["-7.4", "-12.2", "1.3", "20.0"]
+def test_whole_runs_final_scores_stand_apart_beside_the_official_ones(printed, figures):
+    printed(str(ROOT / "docs/results/boxing"), *OFFICIAL, "--figures", "figures")
+    (finals,) = figures["atari_curves"].axes[0].child_axes
+    points = np.concatenate([line.get_xydata() for line in finals.lines[:6]])
+    assert len(set(points[:, 0])) == 9 and points[:, 1].max() == pytest.approx(46.4, abs=0.05)
+    (official,) = finals.collections
+    assert official.get_segments()[0][:, 1] == pytest.approx([15.7, 61.0])
+    assert "JAX SPR" not in [text.get_text() for text in figures["atari_curves"].legends[0].texts]
 
-    (ax,) = figures["atari_curves"].axes
-    band, final = ax.collections
+
+def test_an_unfinished_run_is_drawn_over_the_band(printed, figures):
+    write_unfinished("run", "Breakout", {1_000: 0, 20_000: 13})
+    printed("run", *OFFICIAL, "--figures", "figures")
+    (band,) = figures["atari_curves"].axes[0].collections
     (outline,) = band.get_paths()
-    assert final.get_offsets().tolist() == [[100_000, pytest.approx(-7.4, abs=0.05)]]
-    assert outline.contains_point((99_999, -7.4)) and not outline.contains_point((99_999, -13))
-    assert outline.contains_points(ax.lines[0].get_xydata()[5:]).all()
-    assert not figures["atari_srank_encoder"].axes[0].collections
+    assert outline.contains_point((20_000, 5.4)) and not outline.contains_point((20_000, 5.2))

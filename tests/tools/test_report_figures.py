@@ -11,6 +11,7 @@ from made_up_runs import row, write_dmc, write_run
 from matplotlib.text import Text
 from PIL import Image
 from reporting.canvas import Canvas, panels
+from short_runs import curve, train
 from torch.utils.tensorboard import SummaryWriter
 
 
@@ -138,7 +139,7 @@ def test_latex_tables_have_labels_and_whole_captions(printed):
     out = printed("runs", "--format", "latex")
     labels = re.findall(r"\\caption\{.*\}\n\\label\{(.*)\}", out)
     assert labels == ["tab:atari-scores", "tab:atari-aggregates", "tab:atari-improvement"]
-    assert "Human-normalised scores on the one game that all methods have, with 95\\%" in out
+    assert "Human-normalised scores on the one game that all methods have.}" in out
 
 
 def test_the_second_papers_own_errors_times_and_iqms(printed):
@@ -164,3 +165,33 @@ def test_a_long_legend_takes_no_room_from_the_panel():
         Canvas(Path()).save(figure, "x", {f"{i} {'long ' * 7}": line for i in range(entries)})
         heights.append(ax.get_position().height * figure.get_figheight())
     assert heights[1] == pytest.approx(heights[0], rel=0.02)
+
+
+def test_twelve_methods_have_twelve_looks_and_a_small_legend(printed, figures):
+    for i in range(12):
+        write_dmc(f"sac-variant-{i}", {"cheetah-run": [i]})
+        log(f"runs/{i:03}", {"charts/episodic_return": {10: 1, 20: i}})
+    printed("runs", "--figures", "figures", "--size", "3.25", "2.4")
+    figure = figures["dmc_training"]
+    lines = figure.axes[0].lines
+    assert len({x.get_color() for x in lines}) == len({x.get_marker() for x in lines}) == 12
+    figure.draw_without_rendering()
+    assert figure.legends[0].get_window_extent().height < figure.bbox.height / 3
+
+
+def test_a_seed_adds_nothing_before_its_first_point(printed, figures):
+    write_dmc("x", {"cheetah-run": [0, 0]})
+    log("runs/000", {"eval/episodic_return": {10: 1, 20: 2, 30: 3}})
+    log("runs/001", {"eval/episodic_return": {20: 4, 30: 5}})
+    printed("runs", "--figures", "figures")
+    assert lines_of(figures["dmc_curves"])[0].tolist() == [[10, 1], [20, 3], [30, 4]]
+
+
+def test_pretrainings_curves_are_drawn_run_by_run(toy_world, printed, figures):
+    for seed in 1, 2:
+        train("pretrain", f"--seed {seed}", f"runs/{seed}")
+    printed("runs", "--figures", "figures")
+    for name in "agreement", "representation_std":
+        first, second = lines_of(figures[f"pretraining_{name}"])
+        np.testing.assert_allclose(second, curve(f"diagnostics/{name}", "runs/2"))
+        assert not np.array_equal(first, second)

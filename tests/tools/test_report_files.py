@@ -64,6 +64,8 @@ def read(name, contents):
         '"","game","seed.1","seed.2","seed.3","sd"\n'  # as R writes it
         '"1","Boxing",6.1,12.1,NA,NA\n"2","Alien",NA,1032.5,900,93.7\n',
         "game,seed 1,seed 2,std\nBoxing,6.1,12.1,#DIV/0!\nAlien,1032.5,900,93.7\n",
+        "game,seed,score,remarks,comment\nBoxing,1,6.1,rerun,\nBoxing,2,12.1,,\n"
+        "Alien,1,1032.5,,slow node\nAlien,2,900,,\n",
         "game,run 1,run 2,n_timesteps,eval_timesteps,time\n"
         "Boxing,6.1,12.1,100k,600123,5m\nAlien,1032.5,900,100k,598001,2h\n",
     ],
@@ -110,12 +112,12 @@ def test_a_column_of_methods():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_json_file(encoding, printed):
+def test_a_json_file(encoding, printed, small_intervals):
     scores = {"ms_pacman": [307.3, 6951.6], "ALE/Pong-v5": [14.6, 14.6], "Adventure": 5}
     Path("Theirs.json").write_text(json.dumps(scores), encoding)
     out = printed("Theirs.json")
     assert row(out, "Theirs")[0] == "0.750 [0.500, 1.000]"
-    assert "No human score is listed for Adventure" in out
+    assert "Adventure: cannot be normalised" in out
 
 
 @pytest.mark.parametrize(
@@ -141,7 +143,27 @@ def test_a_task_of_another_suite_is_shown_and_not_aggregated(printed):
     Path("x.json").write_text('{"cheetah_run": [300], "walker_walk": [500], "reach_duplo": [10]}')
     assert row(printed("x.json", "--games", "dmc100k"), "x")[0] == "0.400"
     out = printed("x.json")
-    assert row(out, "x")[0] == "0.400" and "not of the control suite" in out
+    assert row(out, "x")[0] == "0.400" and "reach_duplo: cannot be normalised" in out
+
+
+@pytest.mark.parametrize(("kind", "flags"), [("atari", {}), ("dmc", {"action_repeat": 2})])
+def test_a_users_own_environment_is_compared_and_not_aggregated(kind, flags, printed):
+    for seed, score in enumerate([1, 5]):
+        write_run("ours", "Pointing", seed, score, kind, **flags)
+    Path("theirs.csv").write_text("game,seed,steps,score\nPointing,1,100k,2\nPointing,2,100k,9\n")
+    out = printed("runs", "theirs.csv")
+    assert row(out, "Pointing") == ["3.0 ± 2.8", "5.5 ± 4.9"]
+    assert row(out, "ours over theirs") == ["0.250"]
+    assert "IQM" not in out and "Pointing: cannot be normalised" in out
+
+
+def test_a_file_without_a_budget_is_marked_and_not_ranked(printed):
+    Path("long.json").write_text('{"Pong": [21]}')
+    out = printed("long.json", "--published", "spr-3:SPR", "spr-3:Barlow")
+    assert "| Game | long (budget unknown) |" in out
+    assert "| Pong | 21.0 | **-5.4** | -6.7 |" in out
+    assert "**" not in re.search(r"(?m)^\| long \(budget.*", out)[0]
+    assert "unknown" not in printed("long.json")
 
 
 def test_games_beyond_the_papers(printed):
@@ -308,7 +330,7 @@ CURVES = [{"task": "atari_boxing", "seed": 0, "xs": [1, 2], "ys": [0, 6.1]}]
         ("a.json", '{"Pong": [NaN]}', "finite"),
         ("a.json", '{"Pong": ["1,5"]}', "finite"),
         ("a.json", '{"format": 2}', "newer"),
-        ("a.json", '{"a": 1}', "no Atari game or DMControl task"),
+        ("a.json", "{}", "names no game or task"),
     ],
 )
 def test_what_cannot_be_read_rightly_is_refused(name, contents, message):
@@ -374,11 +396,11 @@ def two_methods():
     return ["runs", "--labels", f"b={ODD}", "a,tau=1=Ours"]
 
 
-def test_markdown(two_methods, printed):
+def test_markdown(two_methods, printed, small_intervals):
     out = printed(*two_methods)
     assert r"| Game | =SUM(A1) \*a_b\* \& 5% \[x\|y] \\z-- | Ours |" in out
     assert "| Pong | **16.0** ± 1.4 | -2.0 ± 1.4 |" in out
-    assert "| Boxing | **20.0** ± 0.0 | **20.0** ± 0.0 |" in out
+    assert "| Boxing | 20.0 ± 0.0 | 20.0 ± 0.0 |" in out
     assert re.search(r"\| \*\*0\.000\*\* \[0.000, 0.000\] \| \*\*2\*\* \|\n\| Ours .* \| 1 \|", out)
 
 
