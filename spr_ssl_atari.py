@@ -75,8 +75,8 @@ class Variant(NamedTuple):
 
 
 # SPR's code replays 64 samples a step, so appendix H's batch of 64 means one update a step.
-# The weights other than BYOL's are ours. They aim to keep gradients/ssl between 0.1 and 1 times
-# gradients/rl on Breakout (docs/results.md). VICReg-High's covariance weight of 10 is ours too.
+# The weights other than BYOL's are ours. They keep gradients/ssl over gradients/rl within a factor
+# of about five of BYOL's (docs/results.md). VICReg-High's covariance weight of 10 is ours too.
 # fmt: off
 VARIANTS = {
     #                     objective  masked weighted batch updates weight covariance

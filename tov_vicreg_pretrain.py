@@ -976,7 +976,7 @@ def find_sources(args: Args) -> dict[Any, int]:
     if not args.data:
         return dict.fromkeys(args.games, args.max_frames)
     found = list_data(args.data)
-    sources = {}
+    sources: dict[Path, int] = {}
     for game in args.games:
         files = found.get(game, {})
         numbers = args.checkpoints or in_time_order(files)

@@ -62,7 +62,7 @@ def name_axes(figure: Figure, axes: Any, x: str, y: str) -> None:
 
 def legend_above(figure: Figure, entries: dict[str, Any], scale: float) -> Any:
     """In as many columns as the figure's width has room for."""
-    style = {"frameon": False, "fontsize": 9 * scale, "handlelength": 1.5, "columnspacing": 1}
+    style: dict = {"frameon": False, "fontsize": 9 * scale, "handlelength": 1.5, "columnspacing": 1}
     style |= {"handletextpad": 0.4, "labelspacing": 0.3, "loc": "outside upper center"}
     for rows in range(1, len(entries) + 1):
         columns = math.ceil(len(entries) / rows)

@@ -38,6 +38,7 @@ def test_a_quick_command_as_it_is_written(name, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     done = subprocess.run(["bash", "-ec", QUICK[name]], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "COLLAPSED" not in done.stdout
     finished = [results(path.parent)["script"] for path in Path("runs").rglob("results.json")]
     assert sorted(finished) == sorted(re.findall(r"(\w+)\.py", QUICK[name]))
 
