@@ -716,7 +716,7 @@ class Agent(nn.Module):
         return cross_entropy, kl
 
     def ssl_loss(
-        self, h: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict, measure: bool
+        self, h: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict, measure: bool = False
     ) -> Tensor:
         """Figure 1: rolls the latent h forward and compares it with what really followed."""
         args = self.args
@@ -802,7 +802,7 @@ class Agent(nn.Module):
 # Steps between measurements.
 LOG_EVERY = 100
 GRADIENTS_EVERY = 250
-DIAGNOSE_EVERY = 10_000  # as in Figures 4 to 6 of Cagatan and Akgun; a short run gets ten
+DIAGNOSE_EVERY = 10_000  # as in Figures 4 to 6 of Cagatan and Akgun
 
 
 def main(args: Args | None = None) -> None:
@@ -823,7 +823,6 @@ def main(args: Args | None = None) -> None:
 
         start = args.learning_starts
         random_actions = np.random.default_rng(args.seed).integers(agent.actions, size=start + 1)
-        diagnose_every = min(DIAGNOSE_EVERY, math.ceil(args.total_timesteps / 10))
         losses: dict[str, Tensor] = {}
         state = {"game": game, "replay": replay}  # what a checkpoint holds beside the agent
         for step in run.steps(args.total_timesteps, agent, eval_every=args.eval_every, **state):
@@ -852,7 +851,7 @@ def main(args: Args | None = None) -> None:
                 # fork_rng restores the random generators, so measuring does not change training.
                 with torch.random.fork_rng([device] if run.gpu else []):
                     run.log(gradients(beta))
-            if run.every(diagnose_every) and losses:
+            if run.every(diagnose_interval(args)) and step >= start:
                 with in_eval_mode(agent.online):
                     run.log(diagnose(agent.online, replay, args.dormant_threshold))
             if run.evaluates_at(run.step):
@@ -1088,6 +1087,12 @@ def agreement(z_a: Tensor, z_b: Tensor) -> Tensor:
     z_a = z_a - z_a.mean(dim=0)
     z_b = z_b - z_b.mean(dim=0)
     return F.cosine_similarity(z_a.flatten(), z_b.flatten(), dim=0)
+
+
+def diagnose_interval(args: Args) -> int:
+    """A short run gets about ten points, each at a step that has checked the losses for NaN."""
+    tenth = math.ceil(args.total_timesteps / 10 / LOG_EVERY) * LOG_EVERY
+    return min(tenth, DIAGNOSE_EVERY)
 
 
 def srank(features: Tensor) -> Tensor:

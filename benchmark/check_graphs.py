@@ -142,6 +142,7 @@ def on_meta_device(script: Any) -> Iterator[None]:
             patches.enter_context(mock.patch.object(owner, name, value, create=True))
 
         patch(script, "set_up", lambda _: torch.device("meta"))
+        patch(script.Run, "save", lambda *_, **__: None)  # a checkpoint needs values
         patch(script, "adam", partial(torch.optim.Adam, capturable=True))  # fused has no meta form
         adam_module = sys.modules[torch.optim.Adam.__module__]
         patch(adam_module, "_get_capturable_supported_devices", lambda **_: ["meta"])

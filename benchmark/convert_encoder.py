@@ -51,11 +51,16 @@ def load_foreign(path: Path) -> dict[str, Any]:
         except Exception as error:
             sys.exit(f"error: cannot read {path} ({error})")
     stand_ins: list[Any] = [(Ignored, "argparse.Namespace")]  # torch cannot scan its old format
-    with suppress(Exception):  # load says what is wrong with the file
+    with suppress(Exception):  # what is wrong with the file is said below
         for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
             stand_ins.append((PlainDict if "dict" in name.lower() else Ignored, name))
-    with torch.serialization.safe_globals(stand_ins):
-        return load(path)
+    try:
+        with torch.serialization.safe_globals(stand_ins):
+            return dict(load(path))
+    except OSError as error:
+        sys.exit(f"error: cannot read {path} ({error})")
+    except Exception:  # torch.load has no error type of its own
+        sys.exit(f"error: {path} is damaged, or not a dictionary of tensors that loads safely")
 
 
 def named_tensors(tree: dict, prefix: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -809,7 +809,7 @@ class Agent(nn.Module):
         return -(target * log_p).sum(dim=1)
 
     def ssl_loss(
-        self, z: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict, measure: bool
+        self, z: Tensor, replay: ReplayBuffer, batch: Batch, logged: dict, measure: bool = False
     ) -> Tensor:
         """Compares the embeddings z [K + 1, B, D] of steps 0 .. K with what really followed."""
         args = self.args
@@ -913,7 +913,7 @@ class Agent(nn.Module):
 # Steps between measurements.
 LOG_EVERY = 100
 GRADIENTS_EVERY = 250
-DIAGNOSE_EVERY = 10_000  # as in Figures 4 to 6 of Cagatan and Akgun; a short run gets ten
+DIAGNOSE_EVERY = 10_000  # as in Figures 4 to 6 of Cagatan and Akgun
 
 
 def main(args: Args | None = None) -> None:
@@ -939,7 +939,6 @@ def main(args: Args | None = None) -> None:
         rng = np.random.default_rng(args.seed)  # drawn in advance, so that runs resume
         coins = rng.random(total)
         random_actions = rng.integers(agent.actions, size=total)
-        diagnose_every = min(DIAGNOSE_EVERY, math.ceil(args.total_timesteps / 10))
         losses: dict[str, Tensor] = {}
         state = {"game": game, "replay": replay}  # what a checkpoint holds beside the agent
         for step in run.steps(total, agent, eval_every=args.eval_every, **state):
@@ -971,7 +970,7 @@ def main(args: Args | None = None) -> None:
                 # fork_rng restores the random generators, so measuring does not change training.
                 with torch.random.fork_rng([device] if run.gpu else []):
                     run.log(gradients())
-            if run.every(diagnose_every) and losses:
+            if run.every(diagnose_interval(args)) and step > args.learning_starts:
                 with in_eval_mode(agent.online):
                     run.log(diagnose(agent.online, replay, args.dormant_threshold))
             if run.evaluates_at(run.step):
@@ -1212,6 +1211,12 @@ def agreement(z_a: Tensor, z_b: Tensor) -> Tensor:
     z_a = z_a - z_a.mean(dim=0)
     z_b = z_b - z_b.mean(dim=0)
     return F.cosine_similarity(z_a.flatten(), z_b.flatten(), dim=0)
+
+
+def diagnose_interval(args: Args) -> int:
+    """A short run gets about ten points, each at a step that has checked the losses for NaN."""
+    tenth = math.ceil(args.total_timesteps / 10 / LOG_EVERY) * LOG_EVERY
+    return min(tenth, DIAGNOSE_EVERY)
 
 
 def srank(features: Tensor) -> Tensor:

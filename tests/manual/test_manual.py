@@ -97,7 +97,8 @@ def test_a_tools_command_is_understood(file, flags):
         _, others = tyro.cli(tool.Args, args=shlex.split(flags), return_unknown_args=True)
         if file in ("benchmark/sweep", "benchmark/check_graphs"):  # these pass them to a script
             fields = {x for script in SCRIPTS.values() for x in script.Args.__dataclass_fields__}
-            others = {x[2:].replace("-", "_") for x in others if x.startswith("--")} - fields
+            others = {re.sub("^--(no-)?", "", x) for x in others if x.startswith("--")}
+            others = {x.replace("-", "_") for x in others} - fields
         assert not others
     else:
         tyro.cli(functools.wraps(tool.main)(lambda *_, **__: None), args=shlex.split(flags))

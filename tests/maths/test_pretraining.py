@@ -19,7 +19,8 @@ def stacks(views=1, batch=2):
 @cases("tov_update*.json")
 def test_tov_vicreg_update(case, monkeypatch):
     settings, tensors, expected = read(case)
-    agent = pretrain.Agent(pretrain.Args(patch_size=settings["patch_size"]), CPU)
+    args = pretrain.Args(patch_size=settings["patch_size"], clip_gradients=False)  # as the authors
+    agent = pretrain.Agent(args, CPU)
     method = agent.method
     fill(method, tensors)
     views = [tensors[f"view_{name}"] / 255 for name in ("a", "b", "prev", "next")]

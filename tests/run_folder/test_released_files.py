@@ -131,7 +131,7 @@ def test_a_released_run(name, flags, halfway, released, request, monkeypatch):
 
     # The report reads the old results, and the old model scores what it scored.
     methods, _ = report_inputs.read_paths([Path("finished")])
-    assert len(methods) == (0 if name == "pretrain" else 1)
+    assert len(methods) == 1
     Path("finished/results.json").unlink()
     assert train(name, flags, "finished").steps == 0
     assert outcome("finished") == pytest.approx(old_outcome, rel=1e-5)

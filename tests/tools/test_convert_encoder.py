@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import pickle
 from pathlib import Path
 
 import convert_encoder
@@ -153,7 +154,7 @@ def test_loading_runs_nothing_that_the_file_names():
     torch.save({"model": encoder(), "extra": Toucher()}, "theirs.pth")
     assert find_encoder(Path("theirs.pth"))[1] == "der"
     assert not Path("touched").exists()
-    with pytest.raises(SystemExit, match="not a dictionary of tensors"):
+    with pytest.raises(pickle.UnpicklingError):
         probe.load(Path("theirs.pth"))  # the stand-ins are gone again
     torch.save(rainbow.make_encoder("der", None)[0], "whole_model.pth")
     with pytest.raises(SystemExit, match="not a dictionary of tensors"):
