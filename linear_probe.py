@@ -958,8 +958,11 @@ def read_run(args: Args, path: Path) -> dict[str, Any]:
         print(f"warning: this run had {name}={saved['args'][name]}, now gone", file=sys.stderr)
 
     # A flag that the script has gained since the run began must have its default.
-    defaults = as_json({field.name: field.default for field in fields(Args)})
-    before = defaults | UNRECORDED | saved["args"]
+    defaults = {}
+    for field in fields(Args):
+        factory = field.default_factory
+        defaults[field.name] = factory() if callable(factory) else field.default
+    before = as_json(defaults) | UNRECORDED | saved["args"]
     changes = []
     for name, value in flags.items():
         if value != before[name] and not re.fullmatch(FREE_FLAGS, name):

@@ -111,7 +111,7 @@ def gather(args: Args) -> tuple[list[Method], list[str]]:
         methods = comparable
     if args.games:
         games = keep_games(methods, args.games)
-        kept = [m for m in methods if m.scores or (m.table and not m.table["games"])]
+        kept = [m for m in methods if m.scores or m.runs or (m.table and not m.table["games"])]
         notes += [f"{m.shown} has none of --games." for m in methods if m not in kept]
         methods = kept
         found = {game for method in methods if not method.table for game in method.scores}

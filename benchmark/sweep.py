@@ -74,7 +74,9 @@ def checked_jobs(args: Args, extra: list[str]) -> list[Job]:
     for job in jobs:
         if job.setting:  # the report tells a grid's points apart by their names
             name = settings.get(job.folder.parent, {}).get("exp_name") or job.variant
-            job.flags.append(f"--exp-name={name},{job.setting}")
+            if name.startswith("-"):
+                sys.exit("error: no run was started, because a --grid's name begins with a dash")
+            job.flags += ["--exp-name", f"{name},{job.setting}"]
     require_same_settings(settings)
     return jobs
 

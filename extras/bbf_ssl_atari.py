@@ -298,7 +298,7 @@ def reset_steps(args: Args) -> range:
     """With an interval of 20,000, the resets come at steps 20,002, 40,003 and 60,004.
 
     As in the official code, each is one step late, and none comes within an interval of step
-    100,000. A shorter run is thus the start of a whole one. A longer run keeps resetting.
+    100,000. A shorter run thus resets when a whole one does. A longer run keeps resetting.
     """
     end = max(NO_RESETS_AFTER, args.total_timesteps)
     last = min(end + 1 - args.reset_interval, args.total_timesteps - 1)
@@ -1444,8 +1444,11 @@ def read_run(args: Args, path: Path) -> dict[str, Any]:
         print(f"warning: this run had {name}={saved['args'][name]}, now gone", file=sys.stderr)
 
     # A flag that the script has gained since the run began must have its default.
-    defaults = as_json({field.name: field.default for field in fields(Args)})
-    before = defaults | UNRECORDED | saved["args"]
+    defaults = {}
+    for field in fields(Args):
+        factory = field.default_factory
+        defaults[field.name] = factory() if callable(factory) else field.default
+    before = as_json(defaults) | UNRECORDED | saved["args"]
     changes = []
     for name, value in flags.items():
         if value != before[name] and not re.fullmatch(FREE_FLAGS, name):

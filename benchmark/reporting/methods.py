@@ -101,6 +101,8 @@ def keep_games(methods: list[Method], texts: list[str]) -> list[str]:
             nearest = difflib.get_close_matches(word, [*known, *SETS], n=1, cutoff=0)[0]
             sys.exit(f"error: --games cannot be {word!r}; the nearest is {nearest}")
     for method in methods:
+        if method.kind == "pretraining":  # it has many games, and no scores
+            continue
         method.scores = {game: x for game, x in method.scores.items() if game in games}
         method.runs = {game: x for game, x in method.runs.items() if game in games}
     return games

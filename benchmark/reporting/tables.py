@@ -69,6 +69,8 @@ def print_official_spread(methods: list[Method], out: Markdown) -> None:
     rows = []
     notes = []
     for method in (x for x in methods if not x.table and x.steps == WHOLE_RUN and not x.unranked):
+        if any(run["args"].get("sticky_actions") for run in method.all_runs):
+            continue  # the official runs have none
         is_bbf = "bbf" in method.name.lower() or any(
             run["args"].get("agent") == "bbf" for run in method.all_runs
         )

@@ -24,6 +24,8 @@ import tyro
 if typing.TYPE_CHECKING:  # as a program, this file cannot import its neighbours
     from sweeping.job import Job
 
+OF_THE_SCORE = {"eval_episodes", "eval_max_frames"}  # they may change until a run has its score
+
 
 def nearest(word: str, right: Iterable[str]) -> str:
     return difflib.get_close_matches(word.lower(), right, n=1, cutoff=0)[0]
@@ -77,7 +79,11 @@ def verdict(module: Any, flags: list[str], suspected: list[str]) -> dict[str, An
             problem = out_of_box(said.getvalue())
         return {"problems": suspected or [problem]}
     free = getattr(module, "FREE_FLAGS", "run_dir")
-    settings = {name: x for name, x in vars(args).items() if not re.fullmatch(free, name)}
+    settings = {
+        name: value
+        for name, value in vars(args).items()
+        if name in OF_THE_SCORE or not re.fullmatch(free, name)
+    }
     return {"problems": [], "settings": json.loads(json.dumps(settings, default=str))}
 
 

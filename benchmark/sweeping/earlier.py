@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from sweeping.check import OF_THE_SCORE
 from sweeping.outcomes import some_of
 
 UNRECORDED = {"clip_gradients": False, "standardize": False}  # what runs did before these flags
@@ -34,6 +35,8 @@ def sha256(path: str) -> str | None:
 def differences(run: dict[str, Any], settings: dict[str, Any], same_game: bool) -> list[str]:
     before = UNRECORDED | run["args"]
     ignored = {"seed", "exp_name"}  # a grid's runs get their names after the check
+    if "returns" not in run:
+        ignored |= OF_THE_SCORE
     if not same_game:
         ignored |= PER_GAME
     if not same_game and "action_repeat" in before:  # DMControl's tasks have rates of their own

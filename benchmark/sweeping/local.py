@@ -86,22 +86,24 @@ def failed_early(job: Job) -> bool:
 def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -> None:
     """Keeps the slots busy. A run that fails early beside others goes to the back of the queue.
 
-    Its slot then pauses until another run finishes. Paused slots wake only for runs that have not
-    been tried, so a run's later tries meet no more company than the machine has proved to hold.
+    Its slot then pauses, and each run that ends wakes one paused slot. No slot wakes for a run's
+    last try, which thus meets no more company than the machine has proved to hold.
     """
     waiting = list(jobs)
     slots = make_slots(jobs, at_once, bar)
 
-    def wake() -> None:
-        if waiting and not waiting[0].tries:
-            for slot in slots:
+    def wake(count: int) -> None:
+        free = [slot for slot in slots if not slot.job and not slot.paused]
+        next_jobs = waiting[: len(slots)]
+        if len(waiting) > len(free) and all(job.tries < TRIES - 1 for job in next_jobs):
+            for slot in [slot for slot in slots if slot.paused][:count]:
                 slot.paused = False
 
     try:
         while not stop and (waiting or any(slot.job for slot in slots)):
             if all(slot.paused for slot in slots):
                 slots[0].paused = False
-                wake()
+                wake(len(slots))
             for slot in slots:
                 job = slot.job
                 if job is None and waiting and not slot.paused:
@@ -116,7 +118,7 @@ def run_here(jobs: list[Job], at_once: int | None, bar: tqdm, stop: list[int]) -
                 else:
                     job.record()
                     bar.update()
-                    wake()
+                    wake(1)
             time.sleep(0.1)
     finally:  # each run saves when it is told to stop
         started = [slot.job.process for slot in slots if slot.job and slot.job.process]

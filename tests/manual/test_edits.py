@@ -39,7 +39,9 @@ def test_a_new_flag_may_be_zero_or_negative(name, edit):
 def test_a_new_flag_on_an_old_folder_must_have_its_default(edit):
     train("probe")
     before = contents()
-    edit("probe", (POST_INIT, "    bonus: float = 0.0\n    sizes: tuple[int, ...] = (1, 2)\n\n"))
+    flags = "    bonus: float = 0.0\n"
+    flags += "    sizes: tuple[int, ...] = field(default_factory=lambda: (1, 2))\n\n"
+    edit("probe", (POST_INIT, flags), ("asdict, data", "field, "))
     with pytest.raises(SystemExit, match=r"--bonus was 0\.0, --sizes was \[1, 2\]"):
         train("probe", "--bonus 1 --sizes 3")
     assert contents() == before

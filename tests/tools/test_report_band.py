@@ -66,6 +66,11 @@ def test_whole_runs_at_the_official_median_are_all_inside(printed):
     assert row(out, "x beside SPR (official)") == ["0", "26", "0"] and "band" not in out
 
 
+def test_a_whole_run_with_sticky_actions_is_not_judged(printed):
+    write_run("x", "Pong", 1, 0, sticky_actions=True)
+    assert "x beside" not in printed("runs", *OFFICIAL)
+
+
 def test_no_verdict_where_the_band_ends_away_from_the_official_spr(printed):
     for game in PUBLISHED["tables"]["official"]["games"]:
         write_run("x", game, 1, 0, total_timesteps=20_000)

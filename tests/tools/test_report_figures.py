@@ -190,7 +190,7 @@ def test_a_seed_adds_nothing_before_its_first_point(printed, figures):
 def test_pretrainings_curves_are_drawn_run_by_run(toy_world, printed, figures):
     for seed in 1, 2:
         train("pretrain", f"--seed {seed}", f"runs/{seed}")
-    printed("runs", "--figures", "figures")
+    printed("runs", "--figures", "figures", "--games", "Alien")
     for name in "agreement", "representation_std":
         first, second = lines_of(figures[f"pretraining_{name}"])
         np.testing.assert_allclose(second, curve(f"diagnostics/{name}", "runs/2"))

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -277,7 +277,10 @@ def test_a_sweep_is_not_continued_with_another_default(more, finished, toy_world
     command = shlex.split(f"spr_ssl_atari --variants vicreg {more} {SHORT['spr']} --dry-run")
     with pytest.raises(SystemExit, match=rf"--ssl-weight was 1\.0, and .* 0\.01\n +{folder}"):
         sweep.main(command)
-    sweep.main([*command, "--ssl-weight", "1", "--no-cuda"])
+    command += ["--ssl-weight", "1", "--no-cuda"]
+    sweep.main(command)
+    with pytest.raises(SystemExit, match="--eval-episodes was 2") if finished else nullcontext():
+        sweep.main([*command, "--eval-episodes", "3"])
 
 
 def test_a_finished_sweep_refuses_another_pretrained_file(toy_world, checked_here):
@@ -294,9 +297,41 @@ def test_a_finished_sweep_refuses_another_pretrained_file(toy_world, checked_her
         sweep.main(command)
 
 
-def test_a_grids_name_may_begin_with_a_dash(capsys, checked_here):
-    (command,) = dry_run("spr_ssl_atari --grid tau=1 --exp-name=-x", capsys)
-    assert tyro.cli(SCRIPTS["spr"].Args, args=command).exp_name == "-x,tau=1"
+def test_a_grids_name_may_not_begin_with_a_dash(capsys, checked_here):
+    with pytest.raises(SystemExit, match="begins with a dash"):
+        dry_run("spr_ssl_atari --grid tau=1 --exp-name=-x", capsys)
+
+
+@pytest.mark.parametrize(("room", "fault", "most_lengths"), [(8, 1, 7), (1, 0, 30), (3, 0, 12)])
+def test_the_sweep_keeps_as_many_runs_going_as_fit(room, fault, most_lengths, monkeypatch):
+    """26 runs of about 100 ticks, in 8 slots. After a fault, none starts until all have ended."""
+    clock = mock.Mock(now=0, refusing=False)
+    going = []
+
+    class Simulated(sweep.Job):
+        def start(self, *_, **__):
+            self.tries += 1
+            clock.refusing &= bool(going)
+            fails = clock.refusing or len(going) == room
+            self.process = mock.Mock(returncode=int(fails))
+            self.end = clock.now + (1 if fails else 100 + 3 * len(going))
+            if not fails:
+                going.append(id(self))
+            clock.refusing |= bool(fault) and clock.now == 0 and len(going) == 7
+
+        def running(self):
+            if clock.now >= self.end and id(self) in going:
+                going.remove(id(self))
+            return clock.now < self.end
+
+        def record(self):
+            pass
+
+    monkeypatch.setattr(sweep_local.time, "sleep", lambda _: setattr(clock, "now", clock.now + 1))
+    jobs = [Simulated(Path("x.py"), [], Path(f"seed{seed}")) for seed in range(26)]
+    sweep_local.run_here(jobs, 8, mock.Mock(), stop=[])
+    assert [job.process.returncode for job in jobs] == [0] * 26
+    assert clock.now < 110 * most_lengths
 
 
 def test_a_card_that_others_fill_fails_no_run(monkeypatch, capsys):
