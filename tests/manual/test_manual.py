@@ -62,7 +62,7 @@ def users_files(toy_world):
     weights = probe.make_encoder("der", None)[0].state_dict()
     for file in (
         "runs/tov/encoder.pt",
-        "runs/tov-nature/encoder.pt",
+        "runs/small/tov_vicreg_pretrain/dino/default/seed1/encoder.pt",
         "runs/der/model.pt",
         "final_encoder.pth",
     ):
