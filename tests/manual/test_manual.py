@@ -82,7 +82,7 @@ def test_a_scripts_command(file, flags, users_files):
         tiny += " --no-capture-video"
     if "--save-replay" in flags:
         tiny += " --save-replay new --collect-steps 5"
-    if "dino" in flags:
+    if "--ssl dino" in flags:
         tiny += f" {SMALL_VIT} --max-frames 6 --batch-size 2 --epochs 1"
     if name == "bbf":
         tiny += " --replay-ratio 2"
